@@ -1,0 +1,109 @@
+"""Reading users' input, with errors that name the argument, its value and the remedy."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgkm._numerics.precision import concrete, is_traced, working_dtype
+
+
+def as_real(name: str, value: Any) -> Any:
+    """A float32 or float64 array. Concrete values stay in NumPy, where they keep their digits."""
+    traced = is_traced(value)
+    array: Any = jnp.asarray(value) if traced else np.asarray(value)
+    if array.dtype.kind == "O" and not any(isinstance(item, str) for item in array.flat):
+        try:
+            array = array.astype(float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must hold numbers, with none missing: {error}") from None
+    if not (array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}; convert it first")
+    if array.dtype.kind in "biu" or array.dtype.itemsize >= 8:
+        array = array.astype(working_dtype()) if traced else np.asarray(array, np.float64)
+    elif array.dtype != np.float32:
+        array = array.astype(np.float32)
+    if np.ma.is_masked(value):
+        array = np.where(np.ma.getmaskarray(value), np.nan, array)
+    return array
+
+
+def require(name: str, value: Any, holds: Callable[[Any], Any], expected: str) -> Any:
+    """Return `value`, or raise if `holds` fails. A traced value becomes NaN where it fails."""
+    known = concrete(value)
+    if known is None:
+        return jnp.where(holds(value), value, jnp.nan)
+    bad = ~np.asarray(holds(known))
+    if bad.any():
+        where = np.argwhere(bad)[0].tolist()
+        if bad.ndim == 0:
+            raise ValueError(f"{name} must be {expected}, but is {known}")
+        raise ValueError(
+            f"{name} must be {expected}, but {name}{where} is {known[tuple(where)]}"
+            f" ({bad.sum()} of {bad.size} values fail)"
+        )
+    return value
+
+
+def finite(name: str, value: Any) -> Any:
+    return require(name, value, lambda v: abs(v) < np.inf, "finite (no NaN or infinity)")
+
+
+def as_number(name: str, value: Any) -> Any:
+    """One finite number. A Python number stays one, so that it takes its precision from others."""
+    array = as_real(name, value)
+    if array.ndim:
+        raise ValueError(f"{name} must be one number, but has shape {array.shape}")
+    return finite(name, array if hasattr(value, "dtype") else float(array))
+
+
+def as_positive(name: str, value: Any) -> Any:
+    return require(name, as_number(name, value), lambda v: v > 0, "positive")
+
+
+def probabilities(name: str, value: Any) -> Any:
+    return require(name, value, lambda v: (v >= 0) & (v <= 1), "in [0, 1]")
+
+
+def as_weights(value: Any, count: int, owner: str) -> Any:
+    weights = finite("weights", as_real("weights", value))
+    if weights.shape != (count,):
+        raise ValueError(
+            f"weights must have one entry for each of the {count} {owner},"
+            f" but has shape {weights.shape}"
+        )
+    return require("weights", weights, lambda w: w >= 0, "non-negative")
+
+
+def as_count(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}")
+    return operator.index(value)
+
+
+def as_points(name: str, value: Any, axes: int = 1) -> Any:
+    """Points on the line as an array with `axes` axes; a last axis of length 1 is dropped."""
+    array = as_real(name, value)
+    if array.ndim not in (axes, axes + 1):
+        shapes = "(n,) or (n, 1)" if axes == 1 else "(R, n) or (R, n, 1)"
+        raise ValueError(f"{name} must have shape {shapes}, but has shape {array.shape}")
+    if array.size == 0:
+        raise ValueError(f"{name} is empty: it has shape {array.shape}")
+    if array.ndim > axes and array.shape[-1] > 1:
+        raise NotImplementedError(
+            f"{name} has {array.shape[-1]} columns, and only the line (p = 1) is supported"
+        )
+    return array.reshape(array.shape[:axes])
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed random key, from either of JAX's kinds of key."""
+    dtype = getattr(key, "dtype", None)
+    if dtype == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.shape:
+        raise ValueError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r}")
+    return key

@@ -1,0 +1,142 @@
+"""float64 by default, without touching JAX's global configuration."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import wraps
+from inspect import getfullargspec
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import PyTree
+
+from jaxgkm._numerics.staging import ScalarFunction, is_float
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+with jax.core.eval_context():
+    _NO_TRANSFORMATION = get_opaque_trace_state()
+
+
+def working_dtype() -> np.dtype:
+    """float64, except under a caller's transformation with x64 off."""
+    return jnp.result_type(float)
+
+
+def machine_epsilon() -> float:
+    return float(np.finfo(working_dtype()).eps)
+
+
+def transforming() -> bool:
+    """Whether this code runs under `jit`, `vmap`, `grad` or the like."""
+    return get_opaque_trace_state() != _NO_TRANSFORMATION
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """The value if it is known now, as it is under a plain `grad`, and otherwise None."""
+    if isinstance(value, jax.core.Tracer):
+        value = value.to_concrete_value()
+    return None if value is None else np.asarray(value)
+
+
+def detached(tree: T) -> T:
+    """Like `stop_gradient`, but what is known now stays concrete."""
+
+    def detach(leaf: Any) -> Any:
+        known = concrete(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+        return jax.lax.stop_gradient(leaf) if known is None else known
+
+    return jax.tree.map(detach, tree)
+
+
+@contextmanager
+def eager_float64() -> Iterator[None]:
+    """Evaluate at once and in float64. Both settings belong to the current thread."""
+    with jax.core.eval_context(), jax.enable_x64(True):
+        yield
+
+
+def _is_function(node: Any) -> bool:
+    return isinstance(node, ScalarFunction)
+
+
+def _may_be_traced(arguments: tuple[Any, ...]) -> bool:
+    # A function may hide tracers in its closure.
+    nodes = [*arguments, *jax.tree.leaves(arguments, is_leaf=_is_function)]
+    return any(isinstance(node, jax.core.Tracer) or callable(node) for node in nodes)
+
+
+def _is_float32(arguments: tuple[Any, ...]) -> bool:
+    """Whether the arrays passed directly, or failing those all the arrays, are float32."""
+
+    def sizes(values: Any) -> set[int]:
+        arrays = (a for a in values if isinstance(a, np.ndarray | np.generic | jax.Array))
+        return {a.dtype.itemsize for a in arrays if is_float(a) and not getattr(a, "weak_type", 0)}
+
+    return max(sizes(arguments) or sizes(jax.tree.leaves(arguments)), default=8) <= 4
+
+
+def precise(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a public function: it computes in float64 and returns NumPy arrays.
+
+    With traced arguments the caller's precision applies, since x64 is only safe as the outermost
+    scope. float32 input gives float32 results.
+    """
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        arguments = (*args, *kwargs.values())
+        narrow = _is_float32(arguments)
+
+        def finish(leaf: Any) -> Any:
+            return leaf.astype(np.float32) if narrow and leaf.dtype == np.float64 else leaf
+
+        if transforming() and _may_be_traced(arguments):
+            return jax.tree.map(finish, function(*args, **kwargs))
+        with eager_float64():
+            return jax.tree.map(lambda a: finish(np.asarray(a)), function(*args, **kwargs))
+
+    return wrapper
+
+
+def prepared(tree: T) -> T:
+    """Stage users' functions, and give all floats one type so that none compiles anew."""
+    dtype = working_dtype()
+
+    def cast(leaf: Any) -> Any:
+        if not is_float(leaf):
+            return leaf
+        if isinstance(leaf, jax.Array):
+            return leaf if leaf.dtype == dtype and not leaf.weak_type else leaf.astype(dtype)
+        return np.asarray(leaf, dtype)
+
+    tree = jax.tree.map(lambda n: n.staged() if _is_function(n) else n, tree, is_leaf=_is_function)
+    return jax.tree.map(cast, tree)
+
+
+def run_now(jitted: Callable[..., T], *args: Any, **static: Any) -> T:
+    """Call a jitted function, at once if its arguments are concrete even while a caller is traced.
+
+    That keeps the search for an optimum out of the batch over contamination points, and lets a
+    failure raise.
+    """
+    with nullcontext() if is_traced(args) else jax.core.eval_context():
+        return jitted(*args, **static)
+
+
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """`jit` with `prepared` arguments, and `run_now`. Keyword-only parameters are static."""
+    jitted = jax.jit(function, static_argnames=getfullargspec(function).kwonlyargs)
+
+    @wraps(function)
+    def wrapper(*args: Any, **static: Any) -> T:
+        return run_now(jitted, *prepared(args), **static)
+
+    return wrapper

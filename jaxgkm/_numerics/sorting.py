@@ -1,0 +1,78 @@
+"""Sorting, prefix sums and selection, in the forms that are fast on each platform."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array, Float, Int, PyTree
+
+
+def _sort_in_place(_context: Any, out: Any, _aliased: Any) -> None:
+    np.asarray(out).sort()
+
+
+def _argsort_into(_context: Any, out: Any, x: Any) -> None:
+    np.asarray(out)[...] = np.asarray(x).argsort()
+
+
+def sort(x: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    """Sort the last axis, NaN last. It has no derivative.
+
+    XLA's sort on the CPU is some 50 times slower than NumPy's.
+    """
+    with_numpy = buffer_callback(
+        _sort_in_place,
+        jax.ShapeDtypeStruct(x.shape, x.dtype),
+        vmap_method="broadcast_all",
+        input_output_aliases={0: 0},
+    )
+    return lax.platform_dependent(lax.stop_gradient(x), cpu=with_numpy, default=jnp.sort)
+
+
+def argsort(x: Float[Array, "*batch n"]) -> Int[Array, "*batch n"]:
+    """The indices that sort the last axis, with ties in no set order."""
+    with_numpy = buffer_callback(
+        _argsort_into, jax.ShapeDtypeStruct(x.shape, np.int32), vmap_method="broadcast_all"
+    )
+    return lax.platform_dependent(
+        lax.stop_gradient(x), cpu=with_numpy, default=lambda x: jnp.argsort(x).astype(np.int32)
+    )
+
+
+def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
+    """Cumulative sums down the first axis. On the CPU a loop is five times faster than `cumsum`."""
+
+    def by_loop(x: Array) -> Array:
+        return lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros_like(x[0]), x)[1]
+
+    return lax.platform_dependent(x, cpu=by_loop, default=lambda x: jnp.cumsum(x, axis=0))
+
+
+@jax.jit
+def _identity(tree: PyTree) -> PyTree:
+    return tree
+
+
+def materialized(tree: PyTree) -> PyTree:
+    """Stop XLA from fusing a computation into each of its users, which would repeat it.
+
+    `lax.optimization_barrier` does not do this on the CPU; a call that cannot be inlined does.
+    """
+    with set_xla_metadata(inlineable="false"):
+        return _identity(tree)
+
+
+def first_maximum(values: Float[Array, "n *batch"], rtol: float) -> Int[Array, "*batch"]:
+    """The first index at which `values` is within `rtol` of its maximum.
+
+    Two plain reductions are five times faster than `argmax` on the CPU.
+    """
+    values = materialized(values)
+    best = values.max(axis=0)
+    index = lax.broadcasted_iota(np.int32, values.shape, 0)
+    near = values >= (best - rtol * jnp.abs(best))[None]
+    return jnp.where(near, index, np.int32(len(values) - 1)).min(axis=0)

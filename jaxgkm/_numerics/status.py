@@ -1,0 +1,85 @@
+"""How a computation ended, as a code that can pass through `jit` and `vmap`."""
+
+import warnings
+from enum import IntEnum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int, PyTree
+
+from jaxgkm._numerics.precision import concrete
+
+
+class Status(IntEnum):
+    """The values of `Fit.status`. From `NOT_FINITE` on there is no result, and numbers are NaN."""
+
+    SUCCESS = 0
+    NOT_CONVERGED = 1
+    TIED = 2
+    SINGULAR = 3
+    NOT_FINITE = 4
+    TOO_FEW_VALUES = 5
+    DECREASING_PENALTY = 6
+    INFINITE_MEAN = 7
+    INACCURATE = 8
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.SUCCESS: "success",
+    Status.NOT_CONVERGED: "the search did not converge; raise max_iter or tol",
+    Status.TIED: "two distinct optima tie, so the optimum is not unique",
+    Status.SINGULAR: "the objective is flat at its optimum (M is singular), so the centres are"
+    " not determined",
+    Status.NOT_FINITE: "the input, or a function of it, holds NaN or infinity",
+    Status.TOO_FEW_VALUES: "the data has fewer distinct values than k, not counting rows of"
+    " weight 0",
+    Status.DECREASING_PENALTY: "the penalty decreases somewhere; it must be non-decreasing in r",
+    Status.INFINITE_MEAN: "the penalty or integrand has no finite mean under this distribution,"
+    " or tails too heavy to integrate; use one that grows more slowly",
+    Status.INACCURATE: "the integrand jumps, kinks or oscillates where no break is named, so its"
+    " integral would be wrong; name those points in `breaks`, or in a penalty's `kinks`",
+}
+
+
+def first_status(*cases: tuple[ArrayLike, ArrayLike]) -> Int[Array, "..."]:
+    """The status of the first (condition, status) pair that holds, or else success."""
+    result: Any = jnp.int32(Status.SUCCESS)
+    for condition, status in reversed(cases):
+        result = jnp.where(condition, jnp.asarray(status, jnp.int32), result)
+    return result
+
+
+def failed(status: Any) -> Any:
+    return status >= int(Status.NOT_FINITE)
+
+
+def nan_where(condition: ArrayLike, tree: PyTree) -> PyTree:
+    # A product, unlike `where`, makes the derivatives NaN too.
+    return jax.tree.map(lambda a: a * jnp.where(condition, jnp.nan, 1.0).astype(a.dtype), tree)
+
+
+def report(status: ArrayLike, action: str) -> None:
+    """Raise for a failure and warn of a doubt, if the status is known now."""
+    known = concrete(status)
+    if known is None or known == Status.SUCCESS:
+        return
+    message = Status(int(known)).message
+    if failed(known):
+        raise ValueError(f"cannot {action}: {message}")
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def report_batch(status: ArrayLike) -> None:
+    """Warn once, with counts, of the replicates that did not succeed."""
+    known = concrete(status)
+    if known is not None and known.any():
+        codes, counts = np.unique(known[known != 0], return_counts=True)
+        causes = "; ".join(f"in {n}, {Status(c).message}" for c, n in zip(codes, counts, strict=True))
+        message = f"{counts.sum()} of {known.size} replicates failed: {causes}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,86 @@
+"""The gross-error model (1 − ε)F + εH."""
+
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import ArrayLike, Float
+
+from jaxgkm._numerics import checks
+from jaxgkm.distributions.base import NO_GROUP, Distribution, Sample, require_distribution
+from jaxgkm.distributions.measure import Measure
+
+
+class Contaminated(Distribution):
+    """What `contaminate` returns. It is `infinitesimal` when `influence` made it, with ε = 0."""
+
+    clean: Distribution
+    outliers: Distribution
+    eps: Float[ArrayLike, ""]
+    group: int = eqx.field(static=True)
+    infinitesimal: bool = eqx.field(static=True, default=False)
+
+    @property
+    def n_groups(self) -> int:
+        return self.clean.n_groups
+
+    @property
+    def _children(self) -> tuple[Distribution, ...]:
+        return self.clean, self.outliers
+
+    @property
+    def _is_perturbed(self) -> bool:
+        return self.infinitesimal or super()._is_perturbed
+
+    def _unperturbed(self) -> Distribution:
+        if self.infinitesimal:
+            return self.clean._unperturbed()
+        return Contaminated(*(F._unperturbed() for F in self._children), self.eps, self.group)
+
+    def _uncontaminated(self) -> Distribution:
+        return self.clean._uncontaminated()
+
+    def _measure(self, group: int | None = None) -> Measure:
+        terms = [(1 - self.eps, self.clean._measure(group))]
+        if group in (None, self.group):
+            terms.append((self.eps, self.outliers._measure()))
+        return Measure.mix(terms)
+
+
+def as_group(F: Distribution, group: int | None) -> int:
+    if group is None:
+        return NO_GROUP
+    if not hasattr(group, "__index__") or not 0 <= group < F.n_groups:
+        raise ValueError(
+            f"group {group!r} does not exist: the distribution has {F.n_groups}, counted from 0"
+        )
+    return int(group)
+
+
+def as_outliers(name: str, x: Any) -> Distribution:
+    """A distribution as it is, and a point as the distribution with all its mass there."""
+    if isinstance(x, Distribution):
+        return x
+    point = checks.finite(name, checks.as_real(name, x))
+    if point.size != 1:
+        raise ValueError(
+            f"{name} must be one point on the line or a distribution, but has shape {point.shape};"
+            " wrap several points in Sample"
+        )
+    return Sample(point.reshape(1))
+
+
+def as_eps(eps: Any) -> Any:
+    return checks.probabilities("eps", checks.as_number("eps", eps))
+
+
+def contaminate(F: Distribution, x: Any, eps: Any, group: int | None = None) -> Contaminated:
+    """(1 − ε)F + εH, the paper's (12) and (13).
+
+    Args:
+        F: The clean distribution.
+        x: The contamination H: a point or a distribution.
+        eps: Its mass ε, in [0, 1].
+        group: The group that it joins. With None it is in no group, and has no error rate.
+    """
+    require_distribution("F", F)
+    return Contaminated(F, as_outliers("x", x), as_eps(eps), as_group(F, group))

@@ -1,0 +1,84 @@
+"""Turning random bits into draws from a measure."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, UInt32
+
+from jaxgkm._numerics.precision import machine_epsilon, working_dtype
+from jaxgkm.distributions.measure import Measure
+
+# Up to this many entries, a chain of selections is faster than a gather.
+_FEW = 12
+
+
+def uniform(words: UInt32[Array, "*batch"], fraction: Array | float = 0.5) -> Float[Array, "*batch"]:
+    """Uniform numbers in (0, 1) from 32 random bits each, plus any finer `fraction`."""
+    return (words.astype(working_dtype()) + fraction) / 2.0**32
+
+
+def _lookup(edges: Array, u: Array) -> Callable[[Array], Array]:
+    """Return table ↦ its entry for the interval [edges[i], edges[i + 1]) that holds each u."""
+    if edges.size > _FEW:
+        index = jnp.searchsorted(edges[1:-1], u, side="right")
+        return lambda table: table[index]
+
+    def select(table: Array) -> Array:
+        result = jnp.broadcast_to(table[0], u.shape)
+        for i in range(1, len(table)):
+            result = jnp.where(u >= edges[i], table[i], result)
+        return result
+
+    return select
+
+
+def draw(
+    strata: Sequence[Measure],
+    labels: Int[Array, " strata"],
+    u: Float[Array, "*batch"],
+    v: Float[Array, "*batch"],
+    standard: DTypeLike,
+) -> tuple[Float[Array, "*batch"], Int[Array, "*batch"]]:
+    """Draws from the sum of the `strata`, and the label of each one's stratum, from uniform u and v.
+
+    The components share out (0, 1) in order. The interval that holds u picks one, and the place
+    of u within it gives the draw, so one random number does both; only Student's t needs v.
+    Standardised draws are made in the type `standard`.
+    """
+    # A block is a stack of one family, or some atoms.
+    blocks = [
+        (index, jax.lax.stop_gradient(weights), law)
+        for index, stratum in enumerate(strata)
+        for weights, law in (*stratum.stacks, (stratum.masses, stratum.atoms))
+        if weights.size
+    ]
+    widths = jnp.concatenate([weights for _, weights, _ in blocks])
+    edges = jnp.cumulative_sum(widths, include_initial=True)
+    edges = edges / edges[-1]
+    u = jnp.minimum(u, 1 - machine_epsilon() / 2)
+    entry = _lookup(edges, u)
+    signed = (u - entry((edges[1:] + edges[:-1]) / 2)) * entry(2 / jnp.diff(edges))
+    limit = 1 - np.finfo(standard).epsneg
+    signed = jnp.clip(signed.astype(standard), -limit, limit)
+
+    def table(kind: type, *columns: Array) -> Array:
+        # Other kinds' entries are never used, but must be valid parameters.
+        own = iter(columns)
+        filler = columns[0][0]
+        parts = [next(own) if type(law) is kind else jnp.full(w.shape, filler) for _, w, law in blocks]
+        return entry(jnp.concatenate(parts))
+
+    def per_component(values: list) -> np.ndarray:
+        return np.repeat(values, [weights.size for _, weights, _ in blocks])
+
+    x = None
+    for kind in dict.fromkeys(type(law) for _, _, law in blocks):
+        law = jax.tree.map(partial(table, kind), *(law for _, _, law in blocks if type(law) is kind))
+        draws = law if isinstance(law, jax.Array) else law._draw(signed, v.astype(standard))
+        chosen = entry(jnp.asarray(per_component([type(law) is kind for _, _, law in blocks])))
+        x = draws if x is None else jnp.where(chosen, draws, x)
+    return x, entry(labels[per_component([index for index, _, _ in blocks])])

@@ -1,0 +1,259 @@
+"""Parametric families. Each is an increasing map of a latent variable that is symmetric about 0."""
+
+from abc import abstractmethod
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy import special
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.precision import working_dtype
+from jaxgkm._numerics.quadrature import Mesh, panels
+from jaxgkm.distributions.base import Distribution
+from jaxgkm.distributions.measure import Measure
+
+_NORMAL_KNOTS = np.array([1.5, 3, 4.5, 6.5, 9, 12, 16, 24, 36])
+_STUDENT_KNOTS = np.array([0.3, 0.8, 1.4, 2, 2.6, 3.3, 4.5, 7, 12, 22, 42, 80, 130, 170])
+# Beyond this, the incomplete beta function loses the eighth digit.
+_LARGEST_DF = 1e6
+
+
+def _log_of_largest() -> float:
+    return float(np.log(np.finfo(working_dtype()).max))
+
+
+def _symmetric(knots: Array) -> Array:
+    return jnp.concatenate([-knots[::-1], jnp.zeros(1, knots.dtype), knots])
+
+
+def _as_location(value: Any) -> Any:
+    if np.ndim(value) == 1 and len(value) == 1:
+        value = value[0]
+    if np.ndim(value) == 1 and len(value) > 1:
+        raise NotImplementedError(
+            f"loc has {len(value)} coordinates, and only the line (p = 1) is supported"
+        )
+    return checks.as_number("loc", value)
+
+
+def _refuse_matrix(name: str, value: Any) -> None:
+    if value is not None:
+        raise NotImplementedError(f"{name}= is not supported, only the line; give `scale`")
+
+
+class Family(Distribution):
+    """X = position(S), where the latent S is standard normal unless a subclass says otherwise."""
+
+    @property
+    def n_groups(self) -> int:
+        return 1
+
+    @property
+    def is_discrete(self) -> bool:
+        return False
+
+    @abstractmethod
+    def _position(self, s: Array) -> Array: ...
+
+    @abstractmethod
+    def _latent(self, x: Array) -> Array:
+        """The inverse of `_position`."""
+
+    @abstractmethod
+    def _shifted(self, by: Array) -> Self: ...
+
+    def _log_latent_density(self, s: Array) -> Array:
+        return -(s**2 + np.log(2 * np.pi).item()) / 2
+
+    def _latent_tail(self, s: Array) -> Array:
+        """P(S > s), for s ≥ 0."""
+        return special.erfc(s / 2**0.5) / 2
+
+    def _knots(self) -> Array:
+        """Panel ends for S, out to where its density is about to underflow."""
+        reach = (1.85 * _log_of_largest()) ** 0.5
+        return _symmetric(jnp.asarray(_NORMAL_KNOTS[reach > _NORMAL_KNOTS]))
+
+    def _draw(self, signed: Array, v: Array) -> Array:
+        """A draw from `signed`, uniform on (−1, 1), and v, uniform on (0, 1)."""
+        return self._position(2**0.5 * jax.lax.erf_inv(signed).astype(working_dtype()))
+
+    def _measure(self, group: int | None = None) -> Measure:
+        if group not in (None, 0):
+            return Measure()
+        return Measure(((jnp.ones(1), jax.tree.map(jnp.atleast_1d, self)),))
+
+    @property
+    def _median(self) -> Array:
+        return self._position(jnp.zeros(()))
+
+    @property
+    def _spread(self) -> Array:
+        return jax.grad(self._position)(jnp.zeros(()))
+
+    def _log_density(self, x: Array) -> Array:
+        s, stretch = jax.jvp(self._latent, (x,), (jnp.ones_like(x),))
+        outside = stretch == 0
+        log_density = self._log_latent_density(s) + jnp.log(jnp.where(outside, 1.0, stretch))
+        return jnp.where(outside, -np.inf, log_density)
+
+    def _tail(self, x: Array) -> tuple[Bool[Array, " m"], Float[Array, " m"]]:
+        """Whether x is past the median, and what must be added to that to give P(X ≤ x)."""
+        s = self._latent(x)
+        sign = jnp.where(s > 0, 1.0, -1.0)
+        return s > 0, -sign * self._latent_tail(sign * s)
+
+    def _nodes(self, breaks: Array, cusps: Array, mesh: Mesh) -> tuple[Array, Array]:
+        def latent(x: Array) -> Array:
+            # An infinite break is no break, and would give NaN derivatives.
+            return jnp.where(jnp.isinf(x), x, self._latent(jnp.where(jnp.isinf(x), 0.0, x)))
+
+        s, widths = panels(self._knots(), latent(breaks), latent(cusps), mesh)
+        return self._position(s), widths * jnp.exp(self._log_latent_density(s))
+
+    def _edges(self) -> tuple[Float[Array, " 2"], Float[Array, " 2"]]:
+        """The two points beyond which nothing is integrated, and the latent density there."""
+        s = self._knots()[np.array([0, -1])]
+        return self._position(s), jnp.exp(self._log_latent_density(s))
+
+
+class Normal(Family):
+    """N(loc, scale²)."""
+
+    loc: Float[ArrayLike, ""]
+    scale: Float[ArrayLike, ""]
+
+    def __init__(self, loc: Any = 0.0, scale: Any = 1.0, *, cov: Any = None) -> None:
+        _refuse_matrix("cov", cov)
+        self.loc = _as_location(loc)
+        self.scale = checks.as_positive("scale", scale)
+
+    def _position(self, s: Array) -> Array:
+        return self.loc + self.scale * s
+
+    def _latent(self, x: Array) -> Array:
+        return (x - self.loc) / self.scale
+
+    def _shifted(self, by: Array) -> Self:
+        return eqx.tree_at(lambda F: F.loc, self, self.loc + by)
+
+
+class LogNormal(Family):
+    """shift + exp(meanlog + sdlog · Z), with Z standard normal."""
+
+    meanlog: Float[ArrayLike, ""]
+    sdlog: Float[ArrayLike, ""]
+    shift: Float[ArrayLike, ""]
+
+    def __init__(self, meanlog: Any = 0.0, sdlog: Any = 1.0, shift: Any = 0.0) -> None:
+        self.meanlog = checks.as_number("meanlog", meanlog)
+        self.sdlog = checks.as_positive("sdlog", sdlog)
+        self.shift = checks.as_number("shift", shift)
+
+    def _position(self, s: Array) -> Array:
+        return self.shift + jnp.exp(self.meanlog + self.sdlog * s)
+
+    def _latent(self, x: Array) -> Array:
+        outside = x <= self.shift
+        s = (jnp.log(jnp.where(outside, 1.0, x - self.shift)) - self.meanlog) / self.sdlog
+        # Beyond the last knot, yet finite, so that derivatives are 0 and not NaN.
+        return jnp.where(outside, -1e3, s)
+
+    def _shifted(self, by: Array) -> Self:
+        return eqx.tree_at(lambda F: F.shift, self, self.shift + by)
+
+
+class StudentT(Family):
+    """loc + scale · T, where T has Student's t distribution with `df` degrees of freedom.
+
+    The latent variable is asinh T, in which the power tails decay exponentially.
+    """
+
+    df: Float[ArrayLike, ""]
+    loc: Float[ArrayLike, ""]
+    scale: Float[ArrayLike, ""]
+
+    def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0, *, shape: Any = None) -> None:
+        _refuse_matrix("shape", shape)
+        self.df = checks.require(
+            "df",
+            checks.as_positive("df", df),
+            lambda df: df <= _LARGEST_DF,
+            f"at most {_LARGEST_DF:g} (use Normal beyond that)",
+        )
+        self.loc = _as_location(loc)
+        self.scale = checks.as_positive("scale", scale)
+
+    def _position(self, s: Array) -> Array:
+        return self.loc + self.scale * jnp.sinh(s)
+
+    def _latent(self, x: Array) -> Array:
+        return jnp.arcsinh((x - self.loc) / self.scale)
+
+    def _shifted(self, by: Array) -> Self:
+        return eqx.tree_at(lambda F: F.loc, self, self.loc + by)
+
+    def _log_latent_density(self, s: Array) -> Array:
+        return _log_student_density(s, self.df)
+
+    def _latent_tail(self, s: Array) -> Array:
+        return _student_tail(s, self.df)
+
+    def _knots(self) -> Array:
+        return _student_knots(self.df)
+
+    def _draw(self, signed: Array, v: Array) -> Array:
+        # Bailey's (1994) polar method, which needs no rejection when the angle is drawn itself.
+        log_u = jnp.log(jnp.maximum(jnp.abs(signed), np.finfo(signed.dtype).eps ** 1.4))
+        radius = jnp.sqrt(self.df * jnp.expm1(-2 / self.df * log_u))
+        return self.loc + self.scale * radius * jnp.copysign(jnp.sin(np.pi / 2 * v), signed)
+
+
+def _log_student_density(s: Array, df: Any) -> Array:
+    """The log density of asinh T."""
+    constant = special.gammaln((df + 1) / 2) - special.gammaln(df / 2) - jnp.log(np.pi * df) / 2
+    squared = jnp.sinh(s) ** 2
+    return constant + (jnp.log1p(squared) - (df + 1) * jnp.log1p(squared / df)) / 2
+
+
+def _student_knots(df: Any) -> Array:
+    # Stop before the density underflows, and before a fourth power of T overflows.
+    room = _log_of_largest()
+    underflow = jnp.arcsinh(jnp.sqrt(df * jnp.expm1(jnp.minimum(1.7 / df, 0.8) * room)))
+    reach = jax.lax.stop_gradient(jnp.minimum(underflow, 0.239 * room))
+    return _symmetric(jnp.minimum(_STUDENT_KNOTS, reach))
+
+
+@jax.custom_jvp
+def _student_tail(s: Array, df: Any) -> Array:
+    """P(asinh T > s), for s ≥ 0."""
+    squared = jnp.sinh(s) ** 2
+    # The textbook form loses half its digits near 0, where symmetric models put their cut-off.
+    near = squared < jnp.minimum(df, 1.0)
+    a, b = jnp.where(near, 0.5, df / 2), jnp.where(near, df / 2, 0.5)
+    beta = special.betainc(a, b, jnp.where(near, squared, df) / (df + squared))
+    return jnp.where(near, 1 - beta, beta) / 2
+
+
+def _student_tail_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (s, df), (s_dot, df_dot) = primals, tangents
+
+    def by_quadrature(s: Array, df: Array) -> Array:
+        nodes, widths = panels(_student_knots(df), s[None], jnp.zeros(0), Mesh())
+        return (widths * (nodes > s) * jnp.exp(_log_student_density(nodes, df))).sum()
+
+    tangent = jnp.zeros_like(s)
+    if not isinstance(s_dot, SymbolicZero):
+        tangent -= jnp.exp(_log_student_density(s, df)) * s_dot
+    if not isinstance(df_dot, SymbolicZero):
+        # `betainc` has no derivative in its shape parameters.
+        tangent += jnp.vectorize(jax.grad(by_quadrature, argnums=1))(s, df) * df_dot
+    return _student_tail(s, df), tangent
+
+
+_student_tail.defjvp(_student_tail_jvp, symbolic_zeros=True)

@@ -1,0 +1,179 @@
+"""The flat form that every distribution takes inside compiled code: densities plus atoms."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from jaxgkm._numerics.precision import machine_epsilon, working_dtype
+from jaxgkm._numerics.roots import bisect, implicit_roots
+from jaxgkm._numerics.sorting import argsort
+
+if TYPE_CHECKING:
+    from jaxgkm.distributions.families import Family
+
+# Up to this many points or atoms, comparing all pairs is faster than sorting.
+_FEW = 16
+
+
+def _nothing() -> Array:
+    return jnp.zeros(0, working_dtype())
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Measure:
+    """Weighted components with a density, and weighted points. The total may be less than 1.
+
+    Components of one family are stacked, so that compiling takes no longer for more of them.
+    """
+
+    stacks: tuple[tuple[Float[Array, " c"], "Family"], ...] = ()
+    atoms: Float[Array, " a"] = field(default_factory=_nothing)
+    masses: Float[Array, " a"] = field(default_factory=_nothing)
+
+    @staticmethod
+    def mix(terms: Iterable[tuple[ArrayLike, "Measure"]]) -> "Measure":
+        """Σ weight · measure."""
+        by_family: dict[type, list] = {}
+        atoms, masses = [_nothing()], [_nothing()]
+        for weight, measure in terms:
+            scaled = measure.scaled(weight)
+            for weights, family in scaled.stacks:
+                by_family.setdefault(type(family), []).append((weights, family))
+            atoms.append(scaled.atoms)
+            masses.append(scaled.masses)
+        stacks = [jax.tree.map(lambda *a: jnp.concatenate(a), *s) for s in by_family.values()]
+        return Measure(tuple(stacks), jnp.concatenate(atoms), jnp.concatenate(masses))
+
+    def each(self, function: Callable[["Family"], PyTree]) -> PyTree:
+        """`function` of each component with a density, along a new first axis."""
+        results = [jax.vmap(function)(family) for _, family in self.stacks]
+        return jax.tree.map(lambda *a: jnp.concatenate(a), *results)
+
+    @property
+    def weights(self) -> Float[Array, " c"]:
+        return jnp.concatenate([_nothing(), *(weights for weights, _ in self.stacks)])
+
+    @property
+    def total(self) -> Float[Array, ""]:
+        return self.weights.sum() + self.masses.sum()
+
+    @property
+    def scale(self) -> Float[Array, ""]:
+        """The spread of the narrowest component."""
+        return self.each(lambda family: family._spread).min()
+
+    @property
+    def origin(self) -> Float[Array, ""]:
+        """A point to measure from, so that a model far from 0 keeps its digits; otherwise 0."""
+        if not self.stacks:
+            return jnp.zeros((), working_dtype())
+        median = self.each(lambda family: family._median)[jnp.argmax(self.weights)]
+        return jax.lax.stop_gradient(jnp.where(jnp.abs(median) > 8 * self.scale, median, 0.0))
+
+    def scaled(self, factor: ArrayLike) -> "Measure":
+        stacks = tuple((factor * weights, family) for weights, family in self.stacks)
+        return Measure(stacks, self.atoms, factor * self.masses)
+
+    def shifted(self, by: Array) -> "Measure":
+        stacks = tuple((weights, family._shifted(by)) for weights, family in self.stacks)
+        return Measure(stacks, self.atoms + by, self.masses)
+
+    def log_density(self, x: Float[Array, " m"]) -> Float[Array, " m"]:
+        terms = self.each(lambda family: family._log_density(x))
+        return jax.nn.logsumexp(terms + jnp.log(self.weights)[:, None], axis=0)
+
+    def density(self, x: Float[Array, " m"]) -> Float[Array, " m"]:
+        terms = self.each(lambda family: family._log_density(x))
+        return (jnp.exp(terms) * self.weights[:, None]).sum(axis=0)
+
+    def cumulative(self, points: int) -> Callable[[Array], tuple[Array, Array]]:
+        """Return x ↦ (whole, tails), whose sum is the mass up to each of that many points x.
+
+        `whole` counts the atoms and the components that x has passed the median of, and `tails`
+        corrects it. Apart, they keep small masses exact on both sides and between components.
+        """
+        atom_mass = self._atom_mass(points)
+
+        def at(x: Array) -> tuple[Array, Array]:
+            if not self.stacks:
+                return atom_mass(x), jnp.zeros_like(x)
+            infinite = jnp.isinf(x)
+            passed, tails = self.each(lambda family: family._tail(jnp.where(infinite, 0.0, x)))
+            passed = jnp.where(infinite[None], x[None] > 0, passed)
+            tails = jnp.where(infinite[None], 0.0, tails)
+            weights = self.weights[:, None]
+            return atom_mass(x) + (weights * passed).sum(axis=0), (weights * tails).sum(axis=0)
+
+        return at
+
+    def _atom_mass(self, points: int) -> Callable[[Array], Array]:
+        if min(points, self.atoms.size) <= _FEW:
+            return lambda x: ((self.atoms[None] <= x[:, None]) * self.masses[None]).sum(axis=1)
+        order = argsort(self.atoms)
+        atoms, below = self.atoms[order], jnp.cumulative_sum(self.masses[order], include_initial=True)
+        return lambda x: below[jnp.searchsorted(atoms, x, side="right")]
+
+    def between(self, cutoffs: Float[Array, " c"]) -> Float[Array, " c+1"]:
+        """The mass of each interval that sorted `cutoffs` leave, closed on the right."""
+        whole, tails = self.cumulative(cutoffs.size + 1)(jnp.append(cutoffs, np.inf))
+        return jnp.diff(whole, prepend=0.0) + jnp.diff(tails, prepend=0.0)
+
+    def find_quantiles(self, q: Float[Array, " m"]) -> Float[Array, " m"]:
+        """The least x with a share q of the mass at or below it, without derivatives."""
+        cumulative = self.cumulative(64 * q.size)
+        # Rounding in a sum of masses must not move a quantile on to the next atom.
+        target = q * self.total * (1 - 8 * machine_epsilon() * (self.atoms.size > 1))
+
+        def reached(x: Array) -> Array:
+            whole, tails = cumulative(x)
+            return (whole - target) + tails >= 0
+
+        x = bisect(reached, jnp.full_like(q, -np.inf), jnp.full_like(q, np.inf))
+        # The CPU takes subnormal numbers for 0, so bisection overshoots an atom there.
+        x = jnp.where(x == 0, 0.0, x)
+        low, high = self._support()
+        x = jnp.where(q == 0, low, jnp.where(q == 1, high, x))
+        return jnp.where(jnp.isnan(sum(cumulative(x)) + q), np.nan, x)
+
+    def _support(self) -> tuple[Array, Array]:
+        ends, masses = self.atoms, self.masses
+        if self.stacks:
+            limits = self.each(lambda family: family._position(jnp.array([-np.inf, np.inf])))
+            ends = jnp.concatenate([ends, limits.ravel()])
+            masses = jnp.concatenate([masses, jnp.repeat(self.weights, 2)])
+        return ends.min(where=masses > 0, initial=np.inf), ends.max(where=masses > 0, initial=-np.inf)
+
+    def follow_atoms(self, x: Float[Array, " m"]) -> tuple[Array, Array]:
+        """Whether each x is on an atom that has mass, and x with that atom's derivatives."""
+        if not self.atoms.size:
+            return jnp.zeros(x.shape, bool), x
+        atoms = jnp.where(self.masses > 0, self.atoms, np.inf)
+        order = argsort(atoms)
+        index = order[jnp.minimum(jnp.searchsorted(atoms[order], x), atoms.size - 1)]
+        on_atom = (atoms[index] == x) & jnp.isfinite(x)
+        return on_atom, jnp.where(on_atom, self.atoms[index], x)
+
+    def differentiable_quantiles(self, q: Array, x: Array, pinned: Array, pins: Array) -> Array:
+        """Give the quantiles `x` their derivatives; those `pinned` to an atom follow `pins`."""
+        cumulative = self.cumulative(q.size)
+        fixed = pinned | jnp.isinf(x)
+        pins = jnp.where(pinned, pins, 0.0)
+
+        def equations(x: Array) -> Array:
+            return jnp.where(fixed, x - pins, sum(cumulative(x)) - q)
+
+        return implicit_roots(equations, x)
+
+    @property
+    def median(self) -> Float[Array, ""]:
+        """Without derivatives; NaN if there is no mass."""
+        if self.weights.size == 1 and not self.atoms.size:
+            return jax.lax.stop_gradient(self.each(lambda family: family._median)[0])
+        median = self.find_quantiles(jnp.array([0.5]))[0]
+        return jnp.where(self.total > 0, median, np.nan)

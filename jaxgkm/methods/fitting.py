@@ -1,0 +1,97 @@
+"""The verbs that apply a method: `fit`, `fit_batch` and `objective`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.batching import chunk_size, map_chunks
+from jaxgkm._numerics.precision import precise, prepared, run_now
+from jaxgkm._numerics.status import report, report_batch
+from jaxgkm.distributions.base import Distribution, Sample, as_distribution
+from jaxgkm.methods.base import Fit, Method, require_method
+from jaxgkm.methods.batch import Batch
+
+
+@precise
+def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = None) -> Fit:
+    """Fit a method to a distribution or to data: its global optimum.
+
+    The result is differentiable in the data and in the parameters of the model and the penalty.
+
+    Args:
+        method: What to fit.
+        data: A distribution, a `Sample`, or an array or data frame of shape (n,) or (n, 1).
+        key: For methods with random starts. Fits on the line are deterministic.
+        init: Centres, (k,) or (k, 1), for one local run on a distribution instead of the search.
+
+    >>> from jaxgkm import GeneralizedKMeans, Normal
+    >>> fit(GeneralizedKMeans(2), Normal(0, 1)).centers.round(4)
+    array([[-0.7979],
+           [ 0.7979]])
+    >>> fit(GeneralizedKMeans(2), [1, 2, 3, 11, 12, 13]).labels
+    array([0, 0, 0, 1, 1, 1], dtype=int32)
+    """
+    require_method("method", method)
+    F = as_distribution("data", data)
+    if init is not None:
+        init = _as_centers("init", init, method)
+        if F._unperturbed().is_discrete:
+            raise NotImplementedError("init is not supported on data, whose fit is exact")
+    if not isinstance(F, Sample):
+        return method._fit_distribution(F, init)
+    require_rows(len(F.x), method)
+    result = run_now(_fit_sample, prepared(method), F.x, F.weights)
+    report(result.status, "fit")
+    return result
+
+
+@precise
+def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
+    """Fit each of R samples, given as an array (R, n) or (R, n, 1), on every core.
+
+    It equals `vmap(fit)`. A bad sample fails alone, with NaN centres and its own `status`.
+    """
+    require_method("method", method)
+    x = checks.as_points("x", x, axes=2)
+    replicates, n = x.shape
+    require_rows(n, method)
+    size = min(chunk_size(n), 1 << (replicates - 1).bit_length())
+    result = map_chunks(partial(_fit_samples, prepared(method)), x, size)
+    report_batch(result.status)
+    return result
+
+
+@precise
+def objective(method: Method, centers: Any, F: Distribution | Any) -> Float[Array, ""]:
+    """The method's criterion at any centres, (k,) or (k, 1), under a distribution or data.
+
+    Its derivatives in the centres include the mass that crosses the clusters' boundaries.
+    """
+    require_method("method", method)
+    return method._objective(_as_centers("centers", centers, method), as_distribution("F", F))
+
+
+def _as_centers(name: str, centers: Any, method: Method) -> Any:
+    centers = checks.finite(name, checks.as_points(name, centers))
+    if len(centers) != method.k:
+        raise ValueError(f"{name} must hold k = {method.k} centres, but holds {len(centers)}")
+    return centers
+
+
+def require_rows(n: int, method: Method) -> None:
+    if n < method.k:
+        raise ValueError(f"a sample of n = {n} rows has fewer distinct values than k = {method.k}")
+
+
+@jax.jit
+def _fit_samples(method: Method, x: Array) -> Fit:
+    return method._fit_batch(Batch(x))
+
+
+@jax.jit
+def _fit_sample(method: Method, x: Array, weights: Array | None) -> Fit:
+    batch = Batch(x[None], None if weights is None else weights[None])
+    return jax.tree.map(lambda leaf: leaf[0], method._fit_batch(batch))

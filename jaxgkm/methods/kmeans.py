@@ -1,0 +1,173 @@
+"""Generalized k-means: the centres that minimise the mean penalty."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.precision import compiled, concrete, detached, machine_epsilon, prepared
+from jaxgkm._numerics.roots import implicit_root
+from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
+from jaxgkm.distributions import Distribution
+from jaxgkm.methods.base import Fit, Method
+from jaxgkm.methods.batch import Batch
+from jaxgkm.methods.criterion import Criterion
+from jaxgkm.methods.exact import fit_exactly, has_exact_solver
+from jaxgkm.methods.search import grid_starts, search
+from jaxgkm.penalties import Custom, Penalty, Squared
+
+_SQUARED = Squared()
+
+
+class GeneralizedKMeans(Method):
+    """The k centres that minimise E Ω(min_j |X − t_j|), the paper's (1).
+
+    Args:
+        k: The number of clusters. `fit` supports k = 2, and `objective` any k.
+        penalty: Ω, from `jaxgkm.penalties` or any non-decreasing JAX function of r.
+        alpha: The share to trim. Only 0 is supported.
+        n_trimmed: The number of rows to trim. Only None is supported.
+        n_starts: The most starts that the search on a distribution refines.
+        max_iter: The most Newton steps from each start.
+        tol: The step, in scales of the narrowest component, at which a start has converged.
+            The default is 4e-10 in float64.
+    """
+
+    k: int = eqx.field(static=True)
+    penalty: Penalty
+    n_starts: int = eqx.field(static=True)
+    max_iter: int = eqx.field(static=True)
+    tol: Float[ArrayLike, ""] | None
+
+    def __init__(
+        self,
+        k: int,
+        penalty: Penalty | Callable[[Array], Array] = _SQUARED,
+        alpha: Float[ArrayLike, ""] = 0.0,
+        n_trimmed: int | None = None,
+        n_starts: int = 16,
+        max_iter: int = 200,
+        tol: Float[ArrayLike, ""] | None = None,
+    ) -> None:
+        alpha = checks.as_number("alpha", alpha)
+        alpha = checks.require("alpha", alpha, lambda a: (a >= 0) & (a < 1), "in [0, 1)")
+        if concrete(alpha) != 0 or n_trimmed is not None:
+            raise NotImplementedError("trimming (alpha, n_trimmed) is not supported")
+        if tol is not None:
+            tol = checks.require("tol", checks.as_number("tol", tol), lambda t: t >= 0, "at least 0")
+        self.k = checks.as_count("k", k, 1)
+        self.penalty = penalty if isinstance(penalty, Penalty) else Custom(penalty)
+        self.n_starts = checks.as_count("n_starts", n_starts, 1)
+        self.max_iter = checks.as_count("max_iter", max_iter, 0)
+        self.tol = tol
+
+    def _require_two(self) -> None:
+        if self.k != 2:
+            raise NotImplementedError(f"k is {self.k}, and only k = 2 can be fitted")
+
+    def _objective(self, centers: Float[Array, " k"], F: Distribution) -> Float[Array, ""]:
+        penalty = prepared(self.penalty)
+        status = _objective_status(*detached((penalty, centers, F._unperturbed())))
+        report(status, "compute the objective")
+        return _objective(penalty, centers, F, status)
+
+    def _require_fits_data(self) -> None:
+        self._require_two()
+        if not has_exact_solver(self.penalty):
+            raise NotImplementedError(
+                "data can only be fitted with penalties.Squared() or penalties.Absolute();"
+                " other penalties need a distribution with a density"
+            )
+
+    def _fit_batch(self, batch: Batch) -> Fit:
+        self._require_fits_data()
+        return fit_exactly(self.penalty, batch)
+
+    def _fit_distribution(self, F: Distribution, init: Float[Array, " k"] | None) -> Fit:
+        self._require_two()
+        method, clean = prepared(self), F._unperturbed()
+        optimum = _find_optimum(*detached((method, clean, init)))
+        status = concrete(optimum.status)
+        if F._is_perturbed and status in (Status.NOT_CONVERGED, Status.TIED, Status.SINGULAR):
+            raise ValueError(f"there is no influence function: {Status(int(status)).message}")
+        report(optimum.status, "fit")
+        return _differentiable_fit(method.penalty, F, clean, optimum, init)
+
+
+class _Optimum(NamedTuple):
+    centers: Float[Array, " k"]  # sorted, and measured from the clean measure's origin
+    stuck: Bool[Array, " k"]
+    status: Int[Array, ""]
+
+
+def _centred(penalty: Penalty, F: Distribution, origin: Array) -> Criterion:
+    return Criterion(penalty, F._measure().shifted(-origin))
+
+
+@compiled
+def _objective_status(penalty: Penalty, centers: Array, F: Distribution) -> Array:
+    origin = F._measure().origin
+    return _centred(penalty, F, origin).status(jnp.sort(centers) - origin)
+
+
+@compiled
+def _objective(penalty: Penalty, centers: Array, F: Distribution, status: Array) -> Array:
+    origin = F._unperturbed()._measure().origin
+    value = _centred(penalty, F, origin).at(jnp.sort(centers) - origin).objective
+    return nan_where(failed(status) | jnp.isnan(centers).any(), value)
+
+
+@compiled
+def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None) -> _Optimum:
+    """The global optimum, without derivatives."""
+    origin = F._measure().origin
+    criterion = _centred(method.penalty, F, origin)
+    measure = criterion.measure
+    if F.is_discrete:
+        exact = method._fit_batch(Batch(measure.atoms[None], measure.masses[None]))
+        centers = exact.centers[0, :, 0]
+        return _Optimum(centers, jnp.full(centers.shape, method.penalty.is_sharp), exact.status[0])
+
+    if init is None:
+        starts, count = grid_starts(criterion, method.n_starts)
+    else:
+        starts, count = jnp.sort(init)[None] - origin, jnp.array(1)
+    tol = jnp.asarray(machine_epsilon() ** 0.6 if method.tol is None else method.tol)
+    best, tied = search(criterion, starts, count, tol, jnp.array(method.max_iter), init is None)
+
+    costs = method.penalty(measure.scale * np.append(0, np.geomspace(1e-4, 1e6, 200)))
+    falls = jnp.diff(costs) < -1e3 * machine_epsilon() * (jnp.abs(costs[1:]) + jnp.abs(costs[80]))
+    integrals = criterion.status(best.centers)
+    status = first_status(
+        (falls.any(), Status.DECREASING_PENALTY),
+        (failed(integrals), integrals),
+        (~best.converged, Status.NOT_CONVERGED),
+        (best.flat, Status.SINGULAR),
+        (tied, Status.TIED),
+    )
+    return _Optimum(best.centers, best.stuck, status)
+
+
+@compiled
+def _differentiable_fit(
+    penalty: Penalty, F: Distribution, clean: Distribution, optimum: _Optimum, init: Any
+) -> Fit:
+    """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
+    origin = clean._measure().origin
+    criterion = _centred(penalty, F, origin)
+    # A stuck centre is no root of the score: it follows its atom.
+    _, pins = clean._measure().shifted(-origin).follow_atoms(optimum.centers)
+
+    def equation(t: Array) -> Array:
+        return jnp.where(optimum.stuck, t - pins, criterion.at(t).score)
+
+    # At a tie the returned branch has derivatives, but contamination would switch branches.
+    tie_is_harmless = (optimum.status == Status.TIED) & (not F._is_perturbed)
+    t = implicit_root(equation, optimum.centers, (optimum.status == 0) | tie_is_harmless)
+    centers = t + origin if init is None else (t + origin)[jnp.argsort(jnp.argsort(init))]
+    centers, objective = nan_where(failed(optimum.status), (centers, criterion.at(t).objective))
+    return Fit(centers[:, None], objective, None, optimum.status)

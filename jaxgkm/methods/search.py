@@ -1,0 +1,106 @@
+"""The search for the global optimum of a distribution: many starts, each run to a minimum."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxgkm._numerics.precision import machine_epsilon
+from jaxgkm._numerics.sorting import argsort, prefix_sums, sort
+from jaxgkm.distributions.integrals import smooth_nodes
+from jaxgkm.distributions.measure import Measure
+from jaxgkm.methods.criterion import Criterion
+from jaxgkm.methods.descent import Point, descend
+
+# Trial positions for a centre, in each component's latent variable. They are not symmetric,
+# so that no start sits on a symmetric model's saddle.
+_LATENT_SITES = np.array([-5.2, -3.4, -2.3, -1.6, -0.95, -0.45, 0.02, 0.5, 1.05, 1.7, 2.5, 3.6, 5.0])
+_MOST_ATOM_SITES = 64
+_MOST_SITES = 1024
+# The cut-off is tried beyond this many of the atoms on either side of it.
+_HOPS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32])
+
+
+def _thinned(points: Array, most: int) -> Array:
+    """At most `most` of the points, evenly spread by rank, with both extremes."""
+    ranks = np.linspace(0, len(points) - 1, min(most, len(points))).round().astype(int)
+    return sort(points)[ranks]
+
+
+def _sites(measure: Measure) -> Float[Array, " sites"]:
+    """Where a centre might be: across each component, on atoms, and in the gaps between."""
+    spread = measure.each(lambda family: family._position(jnp.asarray(_LATENT_SITES))).ravel()
+    atoms = _thinned(measure.atoms, _MOST_ATOM_SITES) if measure.atoms.size else measure.atoms
+    sites = sort(jnp.append(_thinned(spread, _MOST_SITES // 4), atoms))
+    thirds = sites[:-1, None] + jnp.diff(sites)[:, None] * np.arange(3)[None] / 3
+    return jnp.append(thirds, sites[-1])
+
+
+def grid_starts(criterion: Criterion, count: int) -> tuple[Float[Array, "count 2"], Array]:
+    """The best local minima of a rough objective over all pairs of sites, and how many there are."""
+    measure, none = criterion.measure, jnp.zeros(0)
+    x, weights = smooth_nodes(measure, none, none)
+    x, weights = jnp.append(x, measure.atoms), jnp.append(weights, measure.masses)
+    order = argsort(x)
+    x, weights, sites = x[order], weights[order], _sites(measure)
+
+    costs = criterion.penalty.loss(x[:, None] - sites[None])
+    costs = jnp.pad(jnp.where(weights[:, None] > 0, weights[:, None] * costs, 0.0), [(1, 1), (0, 0)])
+    # Each side is summed from its own end, so that a remote outlier cancels nothing.
+    left, right = prefix_sums(costs), prefix_sums(costs[::-1])[::-1]
+    first, second = np.indices((len(sites),) * 2, sparse=True)
+    split = jnp.searchsorted(x, sites[first] / 2 + sites[second] / 2, side="right")
+    rough = left[split, first] + right[split + 1, second]
+    rough = jnp.where((sites[first] < sites[second]) & ~jnp.isnan(rough), rough, np.inf)
+
+    lowest_nearby = lax.reduce_window(rough, np.inf, lax.min, (3, 3), (1, 1), "SAME")
+    minima = jnp.where(rough == lowest_nearby, rough, np.inf).ravel()
+    best = argsort(minima)[:count]
+    starts = sites[jnp.stack(jnp.divmod(best, len(sites)), axis=1)]
+    return starts, jnp.maximum(jnp.isfinite(minima[best]).sum(), 1)
+
+
+def _hop(t: Array, atoms: Array, hop: Array, scale: Array) -> tuple[Array, Bool[Array, ""]]:
+    """Slide the centres so that the cut-off passes some atoms; and whether there are so many.
+
+    Each atom near the cut-off makes two minima, too close for the grid to tell apart.
+    """
+    cutoff, rightwards, count = t.mean(), hop % 2 == 0, jnp.asarray(_HOPS)[hop // 2]
+    passed = jnp.searchsorted(atoms, cutoff, side="right")
+    index = jnp.where(rightwards, passed + count - 1, passed - count)
+    margin = machine_epsilon() ** 0.5 * scale + 8 * machine_epsilon() * jnp.abs(t).max()
+    slide = atoms[index] - cutoff + jnp.where(rightwards, margin, -margin)
+    return t + slide, (index >= 0) & (index < len(atoms)) & (jnp.abs(slide) < (t[1] - t[0]) / 2)
+
+
+def search(
+    criterion: Criterion, starts: Array, count: Array, tol: Array, max_iter: Array, hop: bool
+) -> tuple[Point, Bool[Array, ""]]:
+    """The best minimum from the first `count` starts and from hops, and whether another ties it."""
+    measure = criterion.measure
+    hops = 2 * int((len(measure.atoms) >= _HOPS).sum()) if hop else 0
+    atoms = sort(measure.atoms) if hops else None
+
+    def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
+        best, tied, index = state
+        start, wanted = starts[jnp.minimum(index, len(starts) - 1)], jnp.array(True)
+        if atoms is not None:
+            hopped, possible = _hop(best.centers, atoms, jnp.maximum(index - count, 0), measure.scale)
+            start, wanted = jnp.where(index < count, start, hopped), (index < count) | possible
+        found = descend(criterion, start, tol, jnp.where(wanted, max_iter, -1))
+
+        gain = best.objective - found.objective
+        close = jnp.abs(gain) <= machine_epsilon() ** 0.75 * jnp.abs(found.objective)
+        close &= jnp.isfinite(found.objective)
+        same = jnp.isclose(found.centers, best.centers, machine_epsilon() ** 0.6, measure.scale / 1e3)
+        improved = (gain > 0) & ~close
+        replace = improved | (close & found.converged & ~best.converged) | (index == 0)
+        tied = ~improved & (tied | (close & ~same.all() & found.converged & best.converged))
+        best = jax.tree.map(lambda a, b: jnp.where(replace, a, b), found, best)
+        # After a hop that helps, hop again from there.
+        return best, tied, jnp.where(improved & (index >= count), count, index + 1)
+
+    state = Point.unexamined(starts[0]), jnp.array(False), jnp.zeros_like(count)
+    best, tied, _ = lax.while_loop(lambda state: state[2] < count + hops, attempt, state)
+    return best, tied

@@ -1,0 +1,216 @@
+"""Penalties Ω(r) on the distance r ≥ 0 from a point to its centre."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxgkm._numerics.checks import as_positive
+from jaxgkm._numerics.precision import precise, working_dtype
+from jaxgkm._numerics.roots import bisect, implicit_roots
+from jaxgkm._numerics.staging import ScalarFunction, Staged, switch_gaps
+
+__all__ = ["Absolute", "Cauchy", "Custom", "Huber", "Penalty", "Power", "Squared", "Tukey"]
+
+
+def _tiny() -> Float[Array, ""]:
+    """A distance that stands for 0+, and whose square does not underflow."""
+    return jnp.asarray(np.finfo(working_dtype()).tiny ** 0.25)
+
+
+class Penalty(eqx.Module):
+    """A continuous, non-decreasing function Ω(r).
+
+    A subclass defines `value`. Its fields are leaves, so they can be swept and differentiated.
+    """
+
+    # Otherwise Ω may change fast or be singular near 0, and panels shrink towards each centre.
+    piecewise_polynomial: ClassVar[bool] = False
+
+    @abstractmethod
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        """Ω(r) for one distance."""
+
+    @precise
+    def __call__(self, r: Float[ArrayLike, "*batch"]) -> Float[Array, "*batch"]:
+        return jnp.vectorize(self.value)(jnp.asarray(r, working_dtype()))
+
+    @property
+    def kinks(self) -> tuple[Float[ArrayLike, ""], ...]:
+        """The distances at which Ω′ or Ω″ jumps, where a quadrature panel must end.
+
+        By default they are read from the comparisons that `value` makes.
+        """
+        return _switch_points(self.value)
+
+    def slope(self, r: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """Ω′(r), for r > 0."""
+        return jnp.vectorize(_derivative(self.value))(r)
+
+    def curvature(self, r: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """Ω″(r), for r > 0."""
+        return jnp.vectorize(_derivative(_derivative(self.value)))(r)
+
+    @property
+    def is_sharp(self) -> Bool[Array, ""]:
+        """Whether Ω(|z|) is sharper than a parabola at 0, so that a centre can stick to an atom."""
+        return self.slope(2 * _tiny()) < 1.999 * self.slope(_tiny())
+
+    def loss(self, z: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """Ω(|z|) for a signed residual z, safe to differentiate at 0."""
+        at_zero = self.value(jnp.zeros((), z.dtype)) + self._parabola_slope(z) * z / 2
+        return jnp.where(z == 0, at_zero, jnp.vectorize(self.value)(_distance(z)))
+
+    def score(self, z: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """ω(z) = Ω′(|z|) sign z, safe to differentiate at 0."""
+        return jnp.where(z == 0, self._parabola_slope(z), jnp.sign(z) * self.slope(_distance(z)))
+
+    def _parabola_slope(self, z: Array) -> Array:
+        curvature = jnp.where(self.is_sharp, 0.0, self.curvature(_tiny()))
+        return curvature * jnp.where(z == 0, z, 0.0)
+
+
+def _derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    # Forward mode, because the branch that a `where` drops may overflow.
+    return lambda r: jax.jvp(function, (r,), (jnp.ones_like(r),))[1]
+
+
+def _distance(z: Array) -> Array:
+    return jnp.where(z == 0, 1.0, jnp.abs(z))
+
+
+def _switch_points(penalty: Callable[[Array], Array]) -> tuple[Array, ...]:
+    """The first and last r at which each comparison in `penalty` flips, or 0 if it never does."""
+    gaps = jax.vmap(switch_gaps(penalty))
+    grid = jnp.asarray(np.geomspace(1e-18, 1e18, 1200))
+    positive = jnp.tile(gaps(grid) > 0, (1, 2))
+    count = positive.shape[1] // 2
+    if count == 0:
+        return ()
+    flips = positive[1:] != positive[:-1]
+    first = jnp.argmax(flips[:, :count], axis=0)
+    last = len(flips) - 1 - jnp.argmax(flips[::-1, count:], axis=0)
+    cell, found, own = jnp.concatenate([first, last]), flips.any(axis=0), np.arange(2 * count)
+
+    def own_gaps(r: Array) -> Array:
+        return gaps(r)[own, own % count]
+
+    roots = bisect(lambda r: (own_gaps(r) > 0) != positive[cell, own], grid[cell], grid[cell + 1])
+    roots = implicit_roots(lambda r: jnp.where(found, own_gaps(r), r), jnp.where(found, roots, 1.0))
+    return tuple(jnp.where(found, roots, 0.0))
+
+
+class Squared(Penalty):
+    """Ω(r) = r², which gives k-means."""
+
+    piecewise_polynomial = True
+
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        return r**2
+
+
+class Absolute(Penalty):
+    """Ω(r) = r, which gives the papers' k-medoids: free centres, that is k-medians, not PAM."""
+
+    piecewise_polynomial = True
+
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        return r
+
+
+class Power(Penalty):
+    """Ω(r) = r^q for q > 0."""
+
+    q: Float[ArrayLike, ""]
+
+    def __init__(self, q: Float[ArrayLike, ""]) -> None:
+        self.q = as_positive("q", q)
+
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        # The derivatives in q are NaN at r = 0.
+        return jnp.where(r == 0, 0.0, _distance(r) ** self.q)
+
+    @property
+    def kinks(self) -> tuple[Float[ArrayLike, ""], ...]:
+        return ()
+
+
+class Huber(Penalty):
+    """Quadratic up to `delta` and linear beyond, so the influence function is bounded.
+
+    Ω(r) = r²/2 for r ≤ δ, and δ(r − δ/2) otherwise (Huber, 1964).
+
+    >>> Huber(1.0)([0.5, 3.0])
+    array([0.125, 2.5  ])
+    """
+
+    delta: Float[ArrayLike, ""]
+    piecewise_polynomial = True
+
+    def __init__(self, delta: Float[ArrayLike, ""]) -> None:
+        self.delta = as_positive("delta", delta)
+
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        capped = jnp.where(r <= self.delta, r, self.delta)
+        return capped * (r - capped / 2)
+
+    @property
+    def kinks(self) -> tuple[Float[ArrayLike, ""], ...]:
+        return (self.delta,)
+
+
+class Cauchy(Penalty):
+    """Ω(r) = log(1 + (r/c)²), whose pull on a centre fades with distance."""
+
+    c: Float[ArrayLike, ""]
+
+    def __init__(self, c: Float[ArrayLike, ""]) -> None:
+        self.c = as_positive("c", c)
+
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        return jnp.log1p((r / self.c) ** 2)
+
+
+class Tukey(Penalty):
+    """The biweight: Ω(r) = c²/6 · (1 − (1 − (r/c)²)³) for r ≤ c, and flat beyond."""
+
+    c: Float[ArrayLike, ""]
+    piecewise_polynomial = True
+
+    def __init__(self, c: Float[ArrayLike, ""]) -> None:
+        self.c = as_positive("c", c)
+
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        # Expanded, so that it does not cancel for r ≪ c.
+        capped = jnp.where(r <= self.c, r, self.c)
+        u = (capped / self.c) ** 2
+        return capped**2 / 2 * (1 - u + u**2 / 3)
+
+    @property
+    def kinks(self) -> tuple[Float[ArrayLike, ""], ...]:
+        return (self.c,)
+
+
+class Custom(Penalty):
+    """Any JAX function of one distance. Methods wrap a plain function in this themselves."""
+
+    function: ScalarFunction | Staged
+
+    def __init__(self, function: Callable[[Array], Array]) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise ValueError(
+                f"penalty must be a function of r or an instance such as Huber(1.0),"
+                f" but is {function!r}"
+            )
+        self.function = ScalarFunction(function)
+
+    def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
+        value = self.function(r)
+        if jnp.shape(value) != ():
+            raise ValueError(f"penalty must return one number, not shape {jnp.shape(value)}")
+        return jnp.asarray(value, r.dtype)

@@ -1,0 +1,108 @@
+"""Influence functions: JAX's derivatives in ε of a functional at (1 − ε)F + εΔx."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.batching import map_chunks
+from jaxgkm._numerics.precision import concrete, precise, prepared, working_dtype
+from jaxgkm._numerics.staging import Staged, is_float, number_like
+from jaxgkm.distributions import Contaminated, Distribution, Sample
+from jaxgkm.distributions.base import require_distribution
+from jaxgkm.distributions.contamination import as_group
+
+Functional = Callable[[Distribution], PyTree]
+
+# Points per compiled call. Short curves all share one program, and long ones bound their memory.
+_POINTS = 256
+
+
+@precise
+def influence(
+    functional: Functional,
+    F: Distribution,
+    x: Float[ArrayLike, " m"],
+    order: int = 1,
+    group: int | None = None,
+    *,
+    local: bool = False,
+) -> PyTree:
+    """The derivative in ε, at 0, of functional((1 − ε)F + εΔx), for each point x.
+
+    An influence function jumps at a cut-off, and for Ω(r) = r at the centres. It is not defined
+    exactly there, and the result is that of one side or between the two.
+
+    Args:
+        functional: A JAX function from a distribution to an array or a pytree, written with
+            `fit`, `error_rate`, `expect` and the like.
+        F: The model.
+        x: One point, or m points of shape (m,) or (m, 1); each result then leads with m.
+        order: 1 or 2. The second derivative carries no factor 1/2.
+        group: The group that x belongs to. A training error needs one.
+        local: Allow a `Sample`, whose derivative holds the partition fixed.
+
+    Returns:
+        The functional's structure, with None for what is not a real number, such as a status.
+
+    >>> from jaxgkm import GeneralizedKMeans, Mixture, Normal, fit
+    >>> F = Mixture([Normal(-1, 1), Normal(1, 1)])
+    >>> influence(lambda G: fit(GeneralizedKMeans(2), G).centers[:, 0], F, [2.5]).round(4)
+    array([[1.7289, 4.3956]])
+    """
+    require_distribution("F", F)
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, but is {order!r}")
+    if F.is_discrete and not local:
+        raise ValueError(
+            "on a Sample the derivative in ε holds the partition fixed, which is unfit for"
+            " inference. Use a smooth model, a sensitivity curve or a bootstrap; or pass"
+            " local=True to get it anyway"
+        )
+    x = checks.as_real("x", x)
+    points = prepared(checks.finite("x", checks.as_points("x", x if x.ndim else x[None])))
+    F, label = prepared(F), as_group(F, group)
+
+    def contaminated(eps: Array, x: Array) -> PyTree:
+        return real_parts(functional(Contaminated(F, Sample(x[None]), eps, label, True)))
+
+    # Tracing runs the search for each optimum, once; what depends on ε and x is left to compile.
+    staged = Staged(contaminated, number_like(), number_like(), owner=functional)
+    result = map_chunks(partial(_derivatives, staged, order=int(order)), points, _POINTS)
+    _require_finite(result, points, functional, F)
+    return result if x.ndim else jax.tree.map(lambda leaf: leaf[0], result)
+
+
+def real_parts(value: PyTree) -> PyTree:
+    """What can be differentiated in a functional's value."""
+    real = jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, value)
+    if not jax.tree.leaves(real):
+        raise ValueError("the functional must return real numbers, to be differentiated")
+    return real
+
+
+@partial(jax.jit, static_argnames="order")
+def _derivatives(functional: Staged, x: Array, order: int) -> PyTree:
+    def derivative(f: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]:
+        return lambda eps: jax.jvp(f, (eps,), (jnp.ones_like(eps),))[1]
+
+    def at(x: Array) -> PyTree:
+        f = derivative(lambda eps: functional(eps, x))
+        return (f if order == 1 else derivative(f))(jnp.zeros((), working_dtype()))
+
+    return jax.vmap(at)(x)
+
+
+def _require_finite(result: PyTree, x: Array, functional: Functional, F: Distribution) -> None:
+    for leaf in jax.tree.leaves(result):
+        values, points = concrete(leaf), concrete(x)
+        if values is None or points is None or np.isfinite(values).all():
+            continue
+        # Run eagerly, the functional raises with the cause if the model is at fault.
+        functional(F)
+        first = np.argwhere(~np.isfinite(values))[0, 0]
+        raise ValueError(f"the functional has no finite derivative in ε at x = {points[first]}")

@@ -1,0 +1,149 @@
+"""Running a study: chunks of replicates on every core, summarised as they finish."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import tqdm
+
+from jaxgkm._numerics import batching, checks
+from jaxgkm._numerics.precision import eager_float64, is_traced
+from jaxgkm.methods.base import Method, require_method
+from jaxgkm.methods.fitting import require_rows
+from jaxgkm.simulation import engine
+from jaxgkm.simulation.moments import Moments
+from jaxgkm.simulation.scenario import Scenario
+from jaxgkm.simulation.study import Study
+
+# Replicates are summarised in blocks of a fixed length, so that no sum depends on the chunk size.
+_BLOCK = 2**16
+# A replicate's number seeds it, and JAX folds 32 bits into a key.
+_MOST_REPLICATES = 2**32 - _BLOCK
+
+
+def simulate(
+    methods: Mapping[Any, Method],
+    scenarios: Mapping[Any, Scenario],
+    n: int,
+    replicates: int,
+    key: PRNGKeyArray,
+    dtype: DTypeLike = np.float64,
+    progress: bool | None = None,
+    *,
+    statistics: Mapping[str, engine.Statistic] | None = None,
+    keep_values: bool = False,
+    chunk_size: int | None = None,
+) -> Study:
+    """Fit every method to the same samples from every scenario, and score it.
+
+    Replicate i depends on the key and on i alone, and takes the same random numbers in every
+    scenario. A replicate that cannot be fitted is counted, and left out of the means.
+
+    Args:
+        methods: Methods, by name.
+        scenarios: Scenarios, by name.
+        n: The rows in each sample.
+        replicates: The samples from each scenario.
+        key: A JAX random key.
+        dtype: float64, or float32, which is faster.
+        progress: Whether to show a progress bar. By default it appears after two seconds.
+        statistics: JAX functions (fit, sample) ↦ one number, by name, to report besides
+            `training_error` and `test_error`.
+        keep_values: Keep each replicate's statistics, in `Study.values`.
+        chunk_size: The replicates in each compiled step. It changes no number.
+    """
+    n, replicates = checks.as_count("n", n, 1), checks.as_count("replicates", replicates, 1)
+    statistics = dict(statistics or {})
+    k = _check_study(methods, scenarios, statistics, n, replicates)
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, but is {np.dtype(dtype)}")
+    size = batching.chunk_size(n) if chunk_size is None else checks.as_count("chunk_size", chunk_size, 1)
+    size = min(size, _BLOCK)
+    names = (*engine.BUILT_IN, *statistics)
+    shape = len(methods), len(names)
+    values = np.empty((len(scenarios), *shape, replicates)) if keep_values else None
+    first, second = np.triu_indices(len(methods), 1)
+    means = [Moments(shape) for _ in scenarios]
+    differences = [Moments((len(first), len(names))) for _ in scenarios]
+
+    bar = tqdm(
+        total=len(scenarios) * replicates,
+        unit=" replicates",
+        unit_scale=True,
+        disable=progress is False,
+        delay=0 if progress else 2,
+    )
+    with eager_float64(), bar:
+        key = checks.as_key(key)
+        staged = [engine.stage(f, name, n, k, np.dtype(np.float64)) for name, f in statistics.items()]
+        # Planning them all first finds a bad scenario before any time is spent.
+        plans = [engine.plan(scenario, n, k) for scenario in scenarios.values()]
+        for row, (plan, compact) in enumerate(plans):
+            held = np.dtype(dtype if compact else np.float64)
+            step = engine.stepper(list(methods.values()), staged, plan, key, size, held)
+            for start in range(0, replicates, _BLOCK):
+                block = _run_block(step, range(start, min(start + _BLOCK, replicates)), size, shape, bar)
+                means[row].add(block)
+                differences[row].add(block[first] - block[second])
+                if values is not None:
+                    values[row, ..., start : start + _BLOCK] = block
+
+    mean, se, n_failed = _summary(means, replicates)
+    if n_failed.any():
+        message = f"up to {n_failed.max()} of {replicates} replicates failed, and are not in the means"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    paired = _summary(differences, replicates)
+    return Study(tuple(scenarios), tuple(methods), names, n, replicates, mean, se, n_failed, paired, values)
+
+
+def _check_study(
+    methods: Mapping[Hashable, Method],
+    scenarios: Mapping[Hashable, Scenario],
+    statistics: Mapping[str, engine.Statistic],
+    n: int,
+    replicates: int,
+) -> int:
+    """Raise for a study that cannot run; otherwise return its number of clusters."""
+    for name, named in ("methods", methods), ("scenarios", scenarios):
+        if not isinstance(named, Mapping) or not named:
+            raise ValueError(f"{name} must be a dict from names to {name}, with at least one")
+    for label, scenario in scenarios.items():
+        if not isinstance(scenario, Scenario):
+            raise ValueError(f"scenarios[{label!r}] must be a Scenario; wrap a model as Scenario(F)")
+    for label, method in methods.items():
+        require_method(f"methods[{label!r}]", method)
+        method._require_fits_data()
+        require_rows(n, method)
+    if is_traced((list(methods.values()), list(scenarios.values()))):
+        raise ValueError("simulate runs its own loop, so it cannot be under jit, vmap or grad")
+    if taken := set(statistics) & set(engine.BUILT_IN):
+        raise ValueError(f"statistic {taken.pop()!r} is built in; give yours another name")
+    if replicates > _MOST_REPLICATES:
+        raise ValueError(f"replicates must be at most {_MOST_REPLICATES}, but is {replicates}")
+    return max(method.k for method in methods.values())
+
+
+def _run_block(
+    step: Callable[[int], np.ndarray], replicates: range, size: int, shape: tuple[int, int], bar: tqdm
+) -> np.ndarray:
+    """The statistics of some replicates, (methods, statistics, replicates)."""
+    block = np.empty((*shape, len(replicates)))
+
+    def run(offset: int) -> None:
+        chunk = step(replicates[offset])[: len(replicates) - offset]
+        block[..., offset : offset + size] = np.moveaxis(chunk, 0, -1)
+        with bar.get_lock():
+            bar.update(len(chunk))
+
+    # The first chunk of a study runs alone, so that only one thread compiles.
+    run(0)
+    batching.in_threads(run, range(size, len(replicates), size))
+    return block
+
+
+def _summary(rows: list[Moments], replicates: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    failures = replicates - np.stack([row.count for row in rows])
+    return np.stack([row.mean for row in rows]), np.stack([row.se for row in rows]), failures

@@ -1,0 +1,121 @@
+"""The result of a Monte Carlo study."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Estimate(NamedTuple):
+    """A mean over the replicates that did not fail, with its Monte Carlo standard error."""
+
+    mean: float
+    se: float
+    n_failed: int
+
+    def __str__(self) -> str:
+        # Show the standard error to two digits, and the mean as far.
+        if self.se > 1e-12 * abs(self.mean):
+            digits = int(np.clip(1 - np.floor(np.log10(self.se)), 0, None))
+        else:
+            digits = 4
+        text = f"{self.mean:.{digits}f} ± {self.se:.{digits}f}"
+        if digits > 9 or abs(self.mean) >= 1e12:
+            text = f"{self.mean:.4e} ± {self.se:.1e}"
+        return f"{text} ({self.n_failed} failed)" if self.n_failed else text
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Study:
+    """What `simulate` returns. Index it by name: `study[scenario, method, statistic]`.
+
+    Attributes:
+        mean, se, n_failed: Arrays of shape (scenarios, methods, statistics).
+        paired: The same three for differences, (scenarios, pairs of methods, statistics).
+        values: Each replicate's value, (scenarios, methods, statistics, replicates), with NaN for
+            a failure; None unless `keep_values=True`.
+    """
+
+    scenarios: tuple[Hashable, ...]
+    methods: tuple[Hashable, ...]
+    statistics: tuple[str, ...]
+    n: int
+    replicates: int
+    mean: np.ndarray
+    se: np.ndarray
+    n_failed: np.ndarray
+    paired: tuple[np.ndarray, np.ndarray, np.ndarray]
+    values: np.ndarray | None
+
+    def _index(self, scenario: Hashable, method: Hashable, statistic: str) -> tuple[int, int, int]:
+        return (
+            _position("scenario", scenario, self.scenarios),
+            _position("method", method, self.methods),
+            _position("statistic", statistic, self.statistics),
+        )
+
+    def __getitem__(self, names: tuple[Hashable, Hashable, str]) -> Estimate:
+        index = self._index(*names)
+        return Estimate(*(column[index].item() for column in (self.mean, self.se, self.n_failed)))
+
+    def difference(
+        self, scenario: Hashable, method: Hashable, reference: Hashable, statistic: str
+    ) -> Estimate:
+        """`method` less `reference`, paired over the samples that both saw."""
+        row, first, column = self._index(scenario, method, statistic)
+        second = _position("method", reference, self.methods)
+        if first == second:
+            raise ValueError(f"method and reference are both {method!r}; name two methods")
+        pairs = list(combinations(range(len(self.methods)), 2))
+        pair = pairs.index((min(first, second), max(first, second)))
+        mean, se, n_failed = (table[row, pair, column].item() for table in self.paired)
+        return Estimate(mean if first < second else -mean, se, n_failed)
+
+    def replicate_values(self, scenario: Hashable, method: Hashable, statistic: str) -> np.ndarray:
+        """The statistic in each replicate."""
+        if self.values is None:
+            raise ValueError("the replicates were not kept; pass keep_values=True to simulate")
+        return self.values[self._index(scenario, method, statistic)]
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """One row for each scenario, method and statistic."""
+        cells = product(self.scenarios, self.methods, self.statistics)
+        return _frame([(*cell, *self[cell]) for cell in cells], ["scenario", "method", "statistic"])
+
+    def differences(self) -> "pd.DataFrame":
+        """One row for each scenario, pair of methods and statistic: `method` less `reference`."""
+        cells = product(self.scenarios, combinations(self.methods, 2), self.statistics)
+        names = [(scenario, *pair, statistic) for scenario, pair, statistic in cells]
+        rows = [(*cell, *self.difference(*cell)) for cell in names]
+        return _frame(rows, ["scenario", "method", "reference", "statistic"])
+
+    def _rows(self) -> Iterator[list[str]]:
+        yield ["scenario", "method", *map(str, self.statistics)]
+        for scenario, method in product(self.scenarios, self.methods):
+            estimates = (self[scenario, method, statistic] for statistic in self.statistics)
+            yield [str(scenario), str(method), *map(str, estimates)]
+
+    def __repr__(self) -> str:
+        rows = [[" ".join(cell.split()) for cell in row] for row in self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        title = f"{self.replicates:,} replicates of n = {self.n:,}: mean ± Monte Carlo standard error"
+        return "\n".join([title, *lines])
+
+
+def _position(kind: str, name: Hashable, names: Sequence[Hashable]) -> int:
+    if name not in names:
+        raise KeyError(f"the study has no {kind} {name!r}, only {list(names)}")
+    return names.index(name)
+
+
+def _frame(rows: list[tuple], names: list[str]) -> "pd.DataFrame":
+    import pandas as pd  # An optional dependency.
+
+    return pd.DataFrame(rows, columns=[*names, *Estimate._fields])
