@@ -71,14 +71,18 @@ def require_groups(name: str, F: Distribution) -> None:
             raise ValueError(f"{name} has rows in no group, so it has no error rate; give `groups`")
 
 
-def groups_in_order(F: Distribution, clusters: int) -> Int[Array, " k"]:
-    """The groups from left to right, by their medians."""
+def require_orderable(F: Distribution, clusters: int) -> None:
     count = _count_groups(F, clusters)
     if count != clusters:
         raise ValueError(
             f"{clusters} clusters cannot be matched in order with {count} groups (counted from"
             ' 0); use match="best"'
         )
+
+
+def groups_in_order(F: Distribution, count: int) -> Int[Array, " count"]:
+    """The groups from left to right, by their medians."""
+    require_orderable(F, count)
     clean = F._uncontaminated()
     medians = jnp.stack([clean._measure(group).median for group in range(count)])
     # A group with no rows has no median; the groups then keep their own order.

@@ -11,6 +11,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PyTree
 
 
+# Lets XLA use AVX-512 where there is any. Only an outermost `jit` takes compiler options.
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+
+
 def _sort_in_place(_context: Any, out: Any, _aliased: Any) -> None:
     np.asarray(out).sort()
 
@@ -66,13 +70,22 @@ def materialized(tree: PyTree) -> PyTree:
         return _identity(tree)
 
 
-def first_maximum(values: Float[Array, "n *batch"], rtol: float) -> Int[Array, "*batch"]:
-    """The first index at which `values` is within `rtol` of its maximum.
+def first_maximum(values: Float[Array, "n batch"], rtol: float) -> Int[Array, " batch"]:
+    """The first row at which `values` is within `rtol` of its maximum.
 
-    Two plain reductions are five times faster than `argmax` on the CPU.
+    On the CPU `argmax` is slow, so plain maxima find the right block of rows first.
     """
+
+    def first_reaching(values: Array, level: Array) -> Array:
+        index = lax.broadcasted_iota(np.int32, values.shape, 0)
+        return jnp.where(values >= level[None], index, np.int32(len(values) - 1)).min(axis=0)
+
+    n, size = len(values), max(1, round((len(values) / 4) ** 0.5))
     values = materialized(values)
-    best = values.max(axis=0)
-    index = lax.broadcasted_iota(np.int32, values.shape, 0)
-    near = values >= (best - rtol * jnp.abs(best))[None]
-    return jnp.where(near, index, np.int32(len(values) - 1)).min(axis=0)
+    maxima = lax.reduce_window(values, -np.inf, lax.max, (size, 1), (size, 1), [(0, -n % size), (0, 0)])
+    best = maxima.max(axis=0)
+    level = best - rtol * jnp.abs(best)
+    start = size * first_reaching(maxima, level)
+    rows = start[None] + np.arange(size, dtype=np.int32)[:, None]
+    block = jnp.take_along_axis(values, rows, axis=0, mode="clip")
+    return jnp.minimum(start + first_reaching(block, level), n - 1)

@@ -9,7 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxgkm._numerics.normal import LEAST_TAIL
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
+from jaxgkm._numerics.sorting import materialized
 from jaxgkm.distributions.measure import Measure
 
 # Up to this many entries, a chain of selections is faster than a gather.
@@ -59,11 +61,15 @@ def draw(
     widths = jnp.concatenate([weights for _, weights, _ in blocks])
     edges = jnp.cumulative_sum(widths, include_initial=True)
     edges = edges / edges[-1]
-    u = jnp.minimum(u, 1 - machine_epsilon() / 2)
+    middles, stretch = (edges[1:] + edges[:-1]) / 2, 2 / jnp.diff(edges)
+    # u may round up to 1, and must not then pick a last component of weight 0.
+    edges, middles, stretch = materialized((jnp.where(edges < 1, edges, 2), middles, stretch))
     entry = _lookup(edges, u)
-    signed = (u - entry((edges[1:] + edges[:-1]) / 2)) * entry(2 / jnp.diff(edges))
-    limit = 1 - np.finfo(standard).epsneg
-    signed = jnp.clip(signed.astype(standard), -limit, limit)
+    signed = (u - entry(middles)) * entry(stretch)
+    # Taken as a tail probability, the place keeps its digits where they matter.
+    least = LEAST_TAIL if standard == np.float32 else machine_epsilon()
+    tail = jnp.maximum((1 - jnp.abs(signed)).astype(standard), least)
+    tail = materialized(jnp.where(signed < 0, -tail, tail))
 
     def table(kind: type, *columns: Array) -> Array:
         # Other kinds' entries are never used, but must be valid parameters.
@@ -78,7 +84,7 @@ def draw(
     x = None
     for kind in dict.fromkeys(type(law) for _, _, law in blocks):
         law = jax.tree.map(partial(table, kind), *(law for _, _, law in blocks if type(law) is kind))
-        draws = law if isinstance(law, jax.Array) else law._draw(signed, v.astype(standard))
+        draws = law if isinstance(law, jax.Array) else law._draw(tail, v.astype(standard))
         chosen = entry(jnp.asarray(per_component([type(law) is kind for _, _, law in blocks])))
         x = draws if x is None else jnp.where(chosen, draws, x)
     return x, entry(labels[per_component([index for index, _, _ in blocks])])

@@ -12,6 +12,7 @@ from jax.scipy import special
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.normal import LEAST_TAIL, normal_deviate
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.quadrature import Mesh, panels
 from jaxgkm.distributions.base import Distribution
@@ -79,9 +80,14 @@ class Family(Distribution):
         reach = (1.85 * _log_of_largest()) ** 0.5
         return _symmetric(jnp.asarray(_NORMAL_KNOTS[reach > _NORMAL_KNOTS]))
 
-    def _draw(self, signed: Array, v: Array) -> Array:
-        """A draw from `signed`, uniform on (−1, 1), and v, uniform on (0, 1)."""
-        return self._position(2**0.5 * jax.lax.erf_inv(signed).astype(working_dtype()))
+    def _draw(self, tail: Array, v: Array) -> Array:
+        """A draw from `tail`, uniform on (−1, 1) and extreme near 0, and v, uniform on (0, 1)."""
+        return self._position(normal_deviate(tail).astype(working_dtype()))
+
+    @property
+    def _farthest_draws(self) -> Float[Array, " 2"]:
+        """Bounds on a draw from 32 random bits."""
+        return self._draw(jnp.array([-LEAST_TAIL, LEAST_TAIL], np.float32), jnp.ones(2, np.float32))
 
     def _measure(self, group: int | None = None) -> Measure:
         if group not in (None, 0):
@@ -207,11 +213,11 @@ class StudentT(Family):
     def _knots(self) -> Array:
         return _student_knots(self.df)
 
-    def _draw(self, signed: Array, v: Array) -> Array:
+    def _draw(self, tail: Array, v: Array) -> Array:
         # Bailey's (1994) polar method, which needs no rejection when the angle is drawn itself.
-        log_u = jnp.log(jnp.maximum(jnp.abs(signed), np.finfo(signed.dtype).eps ** 1.4))
+        log_u = jnp.log(jnp.abs(tail))
         radius = jnp.sqrt(self.df * jnp.expm1(-2 / self.df * log_u))
-        return self.loc + self.scale * radius * jnp.copysign(jnp.sin(np.pi / 2 * v), signed)
+        return self.loc + self.scale * radius * jnp.copysign(jnp.sin(np.pi / 2 * v), tail)
 
 
 def _log_student_density(s: Array, df: Any) -> Array:

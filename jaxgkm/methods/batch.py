@@ -22,10 +22,17 @@ class Batch:
 
     @cached_property
     def line(self) -> "Line":
-        # In float32, prefix sums miss the best split of one large sample in six.
-        with jax.enable_x64(True):
-            x, weights = jax.lax.stop_gradient((self.x, self.weights))
-            return EqualLine(x) if weights is None else WeightedLine(x, weights)
+        """The sorted rows, which need x64 on."""
+        x, weights = jax.lax.stop_gradient((self.x, self.weights))
+        return EqualLine(x) if weights is None else WeightedLine(x, weights)
+
+    def average(self, values: Float[Array, "R n"]) -> Float[Array, " R"]:
+        if self.weights is None:
+            return values.mean(axis=1)
+        weights = self.weights.astype(values.dtype)
+        weights = weights / jax.lax.stop_gradient(weights.max(axis=1, keepdims=True))
+        values = jnp.where((weights == 0) & jnp.isinf(values), 0.0, values)
+        return (weights * values).sum(axis=1) / weights.sum(axis=1)
 
 
 class Side(NamedTuple):
@@ -37,14 +44,24 @@ class Side(NamedTuple):
 
 
 class Line(ABC):
-    """Sorted samples, with the replicates last so that work on a row fills the vector lanes."""
+    """Sorted samples, with the replicates last so that work on a row fills the vector lanes.
 
-    values: Float[Array, "n R"]
+    Sums are of values less their `median`, so that they do not cancel, and times `unit`, a power
+    of 2 that keeps their squares in range.
+    """
+
+    def __init__(self, values: Float[Array, "n R"], median: Float[Array, " R"]) -> None:
+        self.values, self.median = values, median.astype(np.float64)
+        low, high = values[0].astype(np.float64), values[-1].astype(np.float64)
+        exponent = (jax.lax.bitcast_convert_type(high / 2 - low / 2, np.int64) >> 52) - 1022
+        self.unit = jax.lax.bitcast_convert_type((1023 - jnp.clip(exponent, -999, 999)) << 52, np.float64)
+        self.unit, offset = materialized((self.unit, self.median * self.unit))
+        self.standard = values.astype(np.float64) * self.unit[None] - offset[None]
 
     @property
     @abstractmethod
     def sides(self) -> tuple[Side, Side]:
-        """The left and the right cluster, for values that are centred and scaled."""
+        """The left and the right cluster."""
 
     @abstractmethod
     def middles(self, size: Int[Array, " R"]) -> tuple[Int[Array, "2 R"], Int[Array, "2 R"]]:
@@ -55,37 +72,46 @@ class Line(ABC):
         return jnp.isfinite(self.values[0]) & jnp.isfinite(self.values[-1])
 
     def at(self, rows: Int[Array, "m R"]) -> Float[Array, "m R"]:
-        return jnp.take_along_axis(self.values, rows, axis=0)
+        return _take(self.values, rows)
 
-    def _standardized(self, median: Float[Array, " R"]) -> Float[Array, "n R"]:
-        """Centred, so that sums do not cancel, and scaled exactly, so that squares are in range."""
-        values, median = self.values.astype(np.float64), median.astype(np.float64)
-        exponent = jnp.frexp(values[-1] / 2 - values[0] / 2)[1]
-        unit = materialized(jnp.ldexp(np.float64(1), -jnp.clip(exponent, -1000, 1000)))
-        return values * unit[None] - (median * unit)[None]
+    def means(self, size: Int[Array, " R"]) -> tuple[Float[Array, "2 R"], Bool[Array, " R"]]:
+        """Both clusters' means from the sums, and whether both have some 12 correct digits."""
+        mass, total = (
+            jnp.concatenate([_take(column, size[None] - 1) for column in columns])
+            for columns in zip(*(side[:2] for side in self.sides), strict=True)
+        )
+        first = self.at(jnp.stack([jnp.zeros_like(size), size]))
+        last = self.at(jnp.stack([size - 1, jnp.full_like(size, len(self.values) - 1)]))
+        means = self.median[None] + np.array([[1], [-1]]) * (total / mass / self.unit[None])
+        means = jnp.clip(means, first, last)
+        # Rounding in a sum grows with the whole range, and a mean divides it by its own mass.
+        rounding = mass.sum(axis=0, keepdims=True) / mass / self.unit[None]
+        accurate = (rounding <= 2**11 * (jnp.abs(means) + (last - first))) | (first == last)
+        return means, accurate.all(axis=0)
 
 
 class EqualLine(Line):
     """Rows of equal weight: one prefix sum serves both sides, and halves are found by counting."""
 
     def __init__(self, x: Float[Array, "R n"]) -> None:
-        self.values = materialized(sort(x).T)
+        values = materialized(sort(x).T)
+        super().__init__(values, values[len(values) // 2])
 
     @cached_property
     def sides(self) -> tuple[Side, Side]:
-        n = len(self.values)
-        sums = prefix_sums(self._standardized(self.values[n // 2]))
-        size = jnp.arange(1, n, dtype=np.int32)
+        n, sums = len(self.values), prefix_sums(self.standard)
 
-        def first(count: Array) -> Array:
-            rows = sums.at[jnp.maximum(count - 1, 0)].get(mode="promise_in_bounds")
-            return jnp.where(count[:, None] > 0, rows, 0.0)
+        def first(count: Int[np.ndarray, " splits"]) -> Array:
+            rows = sums.at[np.maximum(count - 1, 0)].get(mode="promise_in_bounds")
+            return rows if count.all() else rows * (count > 0)[:, None]
 
-        def halves(twice: Array) -> Array:
-            return first(twice >> 1) + first((twice + 1) >> 1)
+        def halves(twice: Int[np.ndarray, " splits"]) -> Array:
+            return first(twice // 2) + first((twice + 1) // 2)
 
-        mass, left, whole = size.astype(np.float64)[:, None], sums[:-1], sums[-1:]
-        return Side(mass, left, halves(size)), Side(n - mass, left - whole, halves(n + size) - 2 * whole)
+        size = np.arange(1, n, dtype=np.int32)
+        mass, left, whole = jnp.asarray(size[:, None], np.float64), sums[:-1], sums[-1:]
+        right = Side(n - mass, left - whole, halves(n + size) - 2 * whole)
+        return Side(mass, left, halves(size)), right
 
     def middles(self, size: Int[Array, " R"]) -> tuple[Int[Array, "2 R"], Int[Array, "2 R"]]:
         twice = jnp.stack([size, size + len(self.values)])
@@ -98,44 +124,45 @@ class WeightedLine(Line):
     def __init__(self, x: Float[Array, "R n"], weights: Float[Array, "R n"]) -> None:
         # A row of weight 0 joins the largest row that counts, so that no split can isolate it.
         largest = jnp.where(weights > 0, x, -np.inf).max(axis=1, keepdims=True)
-        x = jnp.where(weights == 0, largest, x) + 0 * (x + weights)
-        order = argsort(x)
-        self.values = jnp.take_along_axis(x, order, axis=1).T
-        weights = jnp.take_along_axis(weights, order, axis=1).T
+        x = jnp.where(jnp.isnan(x + weights), np.nan, jnp.where(weights > 0, x, largest))
+        order = argsort(x).T
+        values, weights = _take(x.T, order), _take(weights.T, order)
         # Weights that were scaled or rounded must still find an exact half.
-        self.slack = 4 * len(weights) ** 0.5 * np.finfo(np.float64).eps + np.finfo(weights.dtype).eps
+        self.slack = float(np.finfo(weights.dtype).eps + len(weights) ** 0.5 * 2.0**-50)
         self.weights = weights.astype(np.float64) / weights.max(axis=0, keepdims=True)
         self.masses = prefix_sums(self.weights), prefix_sums(self.weights[::-1])
+        middle = _count_below(self.masses[0], self.masses[0][-1] / 2)
+        super().__init__(values, _take(values, middle[None])[0])
 
     @cached_property
     def sides(self) -> tuple[Side, Side]:
-        median = self.at(_count_below(self.masses[0], self.masses[0][-1] / 2))[0]
-        values = self._standardized(median)
-        left = _side(values, self.weights, self.masses[0])
-        right = _side(-values[::-1], self.weights[::-1], self.masses[1])
+        left = _side(self.standard, self.weights, self.masses[0])
+        right = _side(-self.standard[::-1], self.weights[::-1], self.masses[1])
         return left, Side(*(column[::-1] for column in right))
 
     def middles(self, size: Int[Array, " R"]) -> tuple[Int[Array, "2 R"], Int[Array, "2 R"]]:
-        n = len(self.values)
+        n, (left, right) = len(self.values), self.masses
+        left_half = _take(left, size[None] - 1)[0] / 2
+        right_half = _take(right, n - size[None] - 1)[0] / 2
 
-        def from_end(masses: Array, rows: Array, factor: float) -> Array:
-            half = jnp.take_along_axis(masses, rows[None] - 1, axis=0)[0] / 2
-            return _count_below(masses, half * factor)[0]
+        def middle(nudge: float) -> Array:
+            from_left = _count_below(left, left_half * (1 + nudge))
+            return jnp.stack([from_left, n - 1 - _count_below(right, right_half * (1 - nudge))])
 
-        def middle(left: float, right: float) -> Array:
-            first = from_end(self.masses[0], size, left)
-            return jnp.stack([first, n - 1 - from_end(self.masses[1], n - size, right)])
-
-        return middle(1 - self.slack, 1 + self.slack), middle(1 + self.slack, 1 - self.slack)
+        return middle(-self.slack), middle(self.slack)
 
 
-def _count_below(masses: Float[Array, "n R"], level: Float[Array, " R"]) -> Int[Array, "1 R"]:
-    return (masses < level[None]).sum(axis=0, keepdims=True, dtype=np.int32)
+def _take(columns: Float[Array, "n #R"], rows: Int[Array, "m R"]) -> Float[Array, "m R"]:
+    return jnp.take_along_axis(columns, rows, axis=0, mode="clip")
+
+
+def _count_below(masses: Float[Array, "n R"], level: Float[Array, " R"]) -> Int[Array, " R"]:
+    return (masses < level[None]).sum(axis=0, dtype=np.int32)
 
 
 def _side(values: Array, weights: Array, masses: Array) -> Side:
-    sums = prefix_sums(weights * values)
-    half = masses[:-1] / 2
+    sums, half = prefix_sums(weights * values), masses[:-1] / 2
     row = jax.vmap(jnp.searchsorted, in_axes=1, out_axes=1)(masses, half)
-    total, mass, value = (jnp.take_along_axis(a, row, axis=0) for a in (sums, masses, values))
-    return Side(masses[:-1], sums[:-1], 2 * (total - (mass - half) * value))
+    outer = _take(sums, row) - (_take(masses, row) - half) * _take(values, row)
+    # A side that holds only rows of weight 0 gains nothing.
+    return Side(jnp.maximum(masses[:-1], np.finfo(np.float64).tiny), sums[:-1], 2 * outer)

@@ -4,97 +4,127 @@ The clusters are intervals, so the global optimum is the best of the n − 1 spl
 rows, and prefix sums give the cost of every split at once.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxgkm._numerics.batching import in_float64
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.sorting import first_maximum
+from jaxgkm._numerics.sorting import first_maximum, materialized
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm.methods.base import Fit
-from jaxgkm.methods.batch import Batch, Side
+from jaxgkm.methods.batch import Batch, Line, Side
 from jaxgkm.penalties import Absolute, Penalty, Squared
 from jaxgkm.rules import interval_index, midpoints
 
-# Splits this close count as tied, so that shifting or scaling the data picks the same one.
+# Splits this close count as tied, so that shifting or scaling the data picks the same one. The
+# first of them is taken, and it never parts equal values.
 _TIE = 2.0**-48
 
 
-def _means_gain(side: Side) -> Array:
-    """Σ (x − mean)² is Σ x² less this."""
-    return side.total**2 * (1 / side.mass)
+class _Solution(NamedTuple):
+    centers: Float[Array, "R 2"]
+    anchors: Float[Array, "R 4"]  # the rows that give the centres their derivatives
+    status: Int[Array, " R"]
 
 
-def _medians_gain(side: Side) -> Array:
-    """Σ |x − median| is the sum over the inner half less the sum over the outer half."""
-    return side.outer - side.total
+def _best_size(line: Line, gain: Callable[[Side], Array]) -> Int[Array, " R"]:
+    """The number of rows in the left cluster."""
+    left, right = line.sides
+    return 1 + first_maximum(gain(left) + gain(right), _TIE)
 
 
-_GAINS = {Squared: _means_gain, Absolute: _medians_gain}
+def _two_means(batch: Batch) -> tuple[Array, Array]:
+    line = batch.line
+    # Σ (x − mean)² is Σ x² less this gain.
+    size = _best_size(line, lambda side: side.total**2 * (1 / side.mass))
+    anchors = line.at(jnp.concatenate([line.middles(size)[0], jnp.stack([size - 1, size])])).T
+    means, accurate = line.means(size)
+
+    def mended() -> Array:
+        rows = lax.stop_gradient((batch.x, batch.weights))
+        return jnp.where(accurate[:, None], means.T, _means_from_rows(*rows, anchors))
+
+    # One huge row spoils the sums, and must not cost the other cluster its precision.
+    return lax.cond(accurate.all(), lambda: means.T, mended), anchors
+
+
+def _means_from_rows(x: Array, weights: Array | None, anchors: Array) -> Float[Array, "R 2"]:
+    """From plain differences to each cluster's median. The third anchor ends the left cluster."""
+    average, right = Batch(x, weights).average, x > anchors[:, 2:3]
+    x, medians = x.astype(working_dtype()), anchors[:, :2].astype(working_dtype())
+
+    def offset(member: Array, median: Array) -> Array:
+        return average(jnp.where(member, x - median, 0.0)) / average(member.astype(x.dtype))
+
+    return medians + jnp.stack([offset(~right, medians[:, :1]), offset(right, medians[:, 1:])], 1)
+
+
+def _two_medians(batch: Batch) -> tuple[Array, Array]:
+    line = batch.line
+    # Σ |x − median| is the sum over the inner half less the sum over the outer half.
+    size = _best_size(line, lambda side: side.outer - side.total)
+    anchors = line.at(jnp.concatenate(line.middles(size))).T
+    return anchors[:, :2] / 2 + anchors[:, 2:] / 2, anchors
+
+
+def _medians_from_rows(x: Array, _: Array | None, anchors: Array) -> Float[Array, "R 2"]:
+    """The anchors are both lower middle rows, then both upper ones."""
+    equal = x[:, None] == anchors[..., None]
+    middles = jnp.where(equal, x[:, None], 0.0).sum(axis=2) / equal.sum(axis=2).astype(x.dtype)
+    return middles[:, :2] / 2 + middles[:, 2:] / 2
+
+
+# Each penalty's solver, and a plain formula for its result, which is run only for derivatives.
+_SOLVERS = {Squared: (_two_means, _means_from_rows), Absolute: (_two_medians, _medians_from_rows)}
 
 
 def has_exact_solver(penalty: Penalty) -> bool:
-    return type(penalty) in _GAINS
+    return type(penalty) in _SOLVERS
 
 
-def fit_exactly(penalty: Penalty, batch: Batch) -> Fit:
+def _solve(solver: Callable[[Batch], tuple[Array, Array]], batch: Batch) -> _Solution:
+    centers, anchors = solver(batch)
     line = batch.line
-    with jax.enable_x64(True):
-        gain = sum(map(_GAINS[type(penalty)], line.sides))
-        distinct = line.values[1:] > line.values[:-1]
-        size = 1 + first_maximum(jnp.where(distinct, gain, -np.inf), _TIE)
-        lower, upper = map(line.at, line.middles(size))
-        last_left = line.at(size[None] - 1)[0]
     status = first_status(
         (~line.is_finite, Status.NOT_FINITE),
         (line.values[0] == line.values[-1], Status.TOO_FEW_VALUES),
     )
+    return _Solution(centers.astype(batch.x.dtype), anchors, status)
 
-    if isinstance(penalty, Squared):
-        centers = _means(batch, batch.x > last_left[:, None], lower.astype(working_dtype()))
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(formula: Callable[..., Array], inputs: tuple, centers: Array) -> Array:
+    return centers
+
+
+@_differentiable.defjvp
+def _(formula: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    centers = _differentiable(formula, *primals)
+    return centers, jax.jvp(formula, primals[0], tangents[0])[1].astype(centers.dtype)
+
+
+def fit_exactly(penalty: Penalty, batch: Batch) -> Fit:
+    solver, formula = _SOLVERS[type(penalty)]
+    if working_dtype() == np.float64:
+        centers, anchors, status = _solve(solver, batch)
     else:
-        centers = _follow_rows(batch, lower) / 2 + _follow_rows(batch, upper) / 2
-    centers = nan_where(failed(status)[None], centers.astype(batch.x.dtype))
+        # In float32, prefix sums miss the best split of one large sample in six.
+        solve = in_float64(lambda x, weights: _solve(solver, Batch(x, weights)))
+        centers, anchors, status = solve(batch.x, batch.weights)
+    bad = failed(status)[:, None]
+    centers = nan_where(bad, _differentiable(formula, (batch.x, batch.weights, anchors), centers))
 
-    # Labels and the objective belong to the centres as rounded.
-    x, exact_centers = batch.x.astype(working_dtype()), centers.astype(working_dtype())[..., None]
-    labels = interval_index(midpoints(exact_centers), x)
-    costs = penalty.loss(x - jnp.where(labels == 0, exact_centers[0], exact_centers[1]))
-    objective = _average(batch, costs).astype(batch.x.dtype)
-    return Fit(centers.T[..., None], objective, jnp.where(failed(status)[:, None], -1, labels), status)
-
-
-def _average(batch: Batch, values: Float[Array, "R n"]) -> Float[Array, " R"]:
-    if batch.weights is None:
-        return values.mean(axis=1)
-    weights = batch.weights.astype(values.dtype)
-    weights = weights / jax.lax.stop_gradient(weights.max(axis=1, keepdims=True))
-    return jnp.where(weights == 0, 0.0, weights * values).sum(axis=1) / weights.sum(axis=1)
-
-
-def _means(batch: Batch, right: Int[Array, "R n"], medians: Float[Array, "2 R"]) -> Array:
-    """From plain differences, so that one huge row costs the other cluster no precision."""
-
-    def mean(member: Array, median: Array) -> Array:
-        offsets = jnp.where(member, batch.x.astype(median.dtype) - median[:, None], 0.0)
-        return median + _average(batch, offsets) / _average(batch, member.astype(median.dtype))
-
-    return jnp.stack([mean(~right, medians[0]), mean(right, medians[1])])
-
-
-def _follow_rows(batch: Batch, values: Float[Array, "2 R"]) -> Float[Array, "2 R"]:
-    """Order statistics, with the derivatives of the rows that they came from."""
-
-    @jax.custom_jvp
-    def follow(x: Array, values: Array) -> Array:
-        return values
-
-    @follow.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-        x, values = primals
-        source = x[None] == values[..., None]
-        share = source / jnp.maximum(source.sum(axis=2, keepdims=True), 1)
-        return follow(x, values), (share.astype(x.dtype) * tangents[0][None]).sum(axis=2)
-
-    return follow(batch.x, values)
+    # Labels and the objective belong to the centres as they are rounded.
+    wide = centers.T[..., None].astype(working_dtype())
+    wide, cutoffs, bad = materialized((wide, midpoints(wide), bad))
+    x = batch.x.astype(wide.dtype)
+    labels = interval_index(cutoffs, x)
+    objective = batch.average(penalty.loss(x - jnp.where(labels == 0, wide[0], wide[1])))
+    return Fit(centers[..., None], objective.astype(centers.dtype), labels - bad, status)

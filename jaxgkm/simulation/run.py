@@ -78,14 +78,16 @@ def simulate(
     )
     with eager_float64(), bar:
         key = checks.as_key(key)
-        staged = [engine.stage(f, name, n, k, np.dtype(np.float64)) for name, f in statistics.items()]
-        # Planning them all first finds a bad scenario before any time is spent.
-        plans = [engine.plan(scenario, n, k) for scenario in scenarios.values()]
-        for row, (plan, compact) in enumerate(plans):
-            held = np.dtype(dtype if compact else np.float64)
-            step = engine.stepper(list(methods.values()), staged, plan, key, size, held)
+        staged = [engine.stage(statistic, name, n, k) for name, statistic in statistics.items()]
+        # Preparing them all first finds a bad scenario before any time is spent.
+        steps = [
+            engine.stepper(list(methods.values()), staged, scenario, n, key, size, np.dtype(dtype))
+            for scenario in scenarios.values()
+        ]
+        for row, step in enumerate(steps):
             for start in range(0, replicates, _BLOCK):
-                block = _run_block(step, range(start, min(start + _BLOCK, replicates)), size, shape, bar)
+                block = np.empty((*shape, min(_BLOCK, replicates - start)))
+                _fill(block, step, start, size, bar)
                 means[row].add(block)
                 differences[row].add(block[first] - block[second])
                 if values is not None:
@@ -126,22 +128,18 @@ def _check_study(
     return max(method.k for method in methods.values())
 
 
-def _run_block(
-    step: Callable[[int], np.ndarray], replicates: range, size: int, shape: tuple[int, int], bar: tqdm
-) -> np.ndarray:
-    """The statistics of some replicates, (methods, statistics, replicates)."""
-    block = np.empty((*shape, len(replicates)))
+def _fill(
+    block: np.ndarray, step: Callable[[range], np.ndarray], start: int, size: int, bar: tqdm
+) -> None:
+    """Write the statistics of the replicates from `start` on along the block's last axis."""
+    replicates = range(start, start + block.shape[-1])
 
-    def run(offset: int) -> None:
-        chunk = step(replicates[offset])[: len(replicates) - offset]
-        block[..., offset : offset + size] = np.moveaxis(chunk, 0, -1)
+    def run(part: slice) -> None:
+        block[..., part] = step(replicates[part])
         with bar.get_lock():
-            bar.update(len(chunk))
+            bar.update(len(replicates[part]))
 
-    # The first chunk of a study runs alone, so that only one thread compiles.
-    run(0)
-    batching.in_threads(run, range(size, len(replicates), size))
-    return block
+    batching.in_threads(run, batching.share_out(len(replicates), size, engine.MOST_CHUNKS))
 
 
 def _summary(rows: list[Moments], replicates: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,16 +1,21 @@
 """What a study draws its samples from, and how it shares the rows among the groups."""
 
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxgkm._numerics.precision import concrete
+from jaxgkm._numerics.precision import concrete, prepared
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.base import require_distribution
 from jaxgkm.distributions.contamination import as_eps, as_group, as_outliers
-from jaxgkm.error_rates import require_groups
+from jaxgkm.distributions.measure import Measure
+from jaxgkm.error_rates import require_groups, require_orderable
+from jaxgkm.rules import interval_index
 
 
 class Scenario(eqx.Module):
@@ -59,17 +64,21 @@ class Scenario(eqx.Module):
             raise ValueError(f'design must be "iid" or "fixed", but is {design!r}')
         self.design = design
 
-    def _strata(self, priors: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The share of each group and of the outliers, and each row's slice of those shares.
+    def _source(self, n: int, k: int) -> tuple["Source", bool]:
+        """What samples of n rows are drawn from, and whether float32 holds them accurately."""
+        models = prepared((self.F, self.outlier, self.test))
+        priors, fits_float32 = _survey(*models, k=k)
+        priors, eps = np.asarray(priors), float(np.asarray(self.eps))
+        fixed = self.design == "fixed"
+        shares = self._counts(priors, eps, n) / n if fixed else np.append((1 - eps) * priors, eps)
+        return Source(*models, np.int32(self.group), shares, np.bool_(fixed)), bool(fits_float32)
 
-        A row is drawn from within its slice, given as a start and a width: all of (0, 1) in the
-        i.i.d. design, and one stratum's share in the fixed one.
-        """
-        eps = float(np.asarray(self.eps))
-        if self.design == "iid":
-            return np.append((1 - eps) * priors, eps), np.zeros(n), np.ones(n)
-        counts = np.diff(np.floor(np.cumsum(priors) * n + 0.5 + 1e-9).astype(int), prepend=0)
-        outliers = int(eps * n + 0.5 + 1e-9)
+    def _counts(self, priors: np.ndarray, eps: float, n: int) -> np.ndarray:
+        """The rows of each group and the outliers, in the fixed design."""
+        # Halves round up, even where the product falls just short.
+        half = 0.5 + 1e-9
+        counts = np.diff((np.cumsum(priors) * n + half).astype(int), prepend=0)
+        outliers = int(eps * n + half)
         if eps > 0 and outliers == 0:
             raise ValueError(
                 f'eps = {eps} of n = {n} rows rounds to no outlier; raise n or use design="iid"'
@@ -80,6 +89,50 @@ class Scenario(eqx.Module):
                 f' {counts[self.group]}; lower eps or use design="iid"'
             )
         counts[self.group] -= outliers
-        counts = np.append(counts, outliers)
-        starts = np.cumsum(counts) - counts
-        return counts / n, np.repeat(starts / n, counts), np.repeat(counts / n, counts)
+        return np.append(counts, outliers)
+
+
+class Source(NamedTuple):
+    """A scenario with nothing static, so that all scenarios of one form share a program."""
+
+    F: Distribution
+    outlier: Distribution
+    test: Distribution
+    group: Int[ArrayLike, ""]
+    shares: Float[np.ndarray, " k+1"]  # of the strata: each group, and then the outliers
+    fixed: Bool[ArrayLike, ""]
+
+    def strata(self) -> tuple[Float[Array, ""], list[Measure]]:
+        """An origin near the model, and each stratum measured from it, with its share as mass."""
+        origin = self.F._measure().origin
+        groups = [self.F._measure(group) for group in range(len(self.shares) - 1)]
+        return origin, [
+            measure.shifted(-origin).scaled(jnp.where(share > 0, share / measure.total, 0.0))
+            for share, measure in zip(self.shares, [*groups, self.outlier._measure()], strict=True)
+        ]
+
+    def slices(self, n: int) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+        """The start and width of the part of (0, 1) that each row is drawn from.
+
+        It is the whole in the i.i.d. design, and one stratum's share in the fixed one.
+        """
+        edges = jnp.cumulative_sum(self.shares, include_initial=True)
+        stratum = interval_index(edges[1:-1], (jnp.arange(n) + 0.5) / n)
+        start, width = edges[stratum], jnp.diff(edges)[stratum]
+        return jnp.where(self.fixed, start, 0.0), jnp.where(self.fixed, width, 1.0)
+
+
+@partial(jax.jit, static_argnames="k")
+def _survey(F: Distribution, outlier: Distribution, test: Distribution, k: int) -> tuple:
+    """The groups' priors, and whether float32 holds every row to a millionth of its spread."""
+    for model in F, test:
+        require_orderable(model, k)
+    priors = jnp.stack([F._measure(group).total for group in range(k)])
+    if not F.has_density:
+        return priors, False
+    rows = Measure.mix([(1.0, F._measure()), (1.0, outlier._measure())])
+    rows = rows.shifted(-F._measure().origin)
+    medians, spreads = rows.each(lambda family: (family._median, family._spread))
+    reach = jnp.append(rows.each(lambda family: family._farthest_draws), rows.atoms)
+    in_range = (jnp.abs(reach) < 1e30).all() & (spreads > 1e-25).all()
+    return priors, (jnp.abs(medians) <= 16 * spreads).all() & in_range
