@@ -12,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgkm._numerics.checks import as_positive
 from jaxgkm._numerics.precision import precise, working_dtype
-from jaxgkm._numerics.roots import bisect, implicit_roots
+from jaxgkm._numerics.derivatives import derivative, implicit_roots
+from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.staging import ScalarFunction, Staged, switch_gaps
 
 __all__ = ["Absolute", "Cauchy", "Custom", "Huber", "Penalty", "Power", "Squared", "Tukey"]
@@ -50,11 +51,11 @@ class Penalty(eqx.Module):
 
     def slope(self, r: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """Ω′(r), for r > 0."""
-        return jnp.vectorize(_derivative(self.value))(r)
+        return jnp.vectorize(derivative(self.value))(r)
 
     def curvature(self, r: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """Ω″(r), for r > 0."""
-        return jnp.vectorize(_derivative(_derivative(self.value)))(r)
+        return jnp.vectorize(derivative(derivative(self.value)))(r)
 
     @property
     def is_sharp(self) -> Bool[Array, ""]:
@@ -73,11 +74,6 @@ class Penalty(eqx.Module):
     def _parabola_slope(self, z: Array) -> Array:
         curvature = jnp.where(self.is_sharp, 0.0, self.curvature(_tiny()))
         return curvature * jnp.where(z == 0, z, 0.0)
-
-
-def _derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    # Forward mode, because the branch that a `where` drops may overflow.
-    return lambda r: jax.jvp(function, (r,), (jnp.ones_like(r),))[1]
 
 
 def _distance(z: Array) -> Array:

@@ -1,37 +1,46 @@
-"""Running a compiled function over many rows, in chunks that fit the cache."""
+"""Running compiled code over many rows: in chunks that fit the cache, on every core."""
 
 import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, PyTree
 
 from jaxgkm._numerics.precision import eager_float64, transforming
+
+# For code that `in_threads` runs: AVX-512 where there is any, and no threads of XLA's own to
+# compete with ours. Only an outermost `jit` takes compiler options.
+ONE_CORE_EACH = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
+_CORES = os.cpu_count() or 1
+# Its threads start on first use and stay: new ones would double the time of a short batch.
+_HELPERS = ThreadPoolExecutor(_CORES, "jaxgkm")
 
 
 def chunk_size(n: int) -> int:
     """How many samples of n rows to work on at a time."""
     if jax.default_backend() != "cpu":
-        return max(1, 2**24 // n)
+        return max(1, min(2**16, 2**24 // n))
     # A chunk should fit the L2 cache, and fill the vector lanes while memory allows.
     return max(min(512, 8 * (2**16 // n // 8)), min(16, max(1, 2**22 // n)))
-
-
-def _cores() -> int:
-    return os.cpu_count() or 1
 
 
 def share_out(count: int, size: int, most: int) -> list[slice]:
     """Cut `count` rows into tasks of up to `most` chunks, as many for each core."""
     chunks = math.ceil(count / size)
-    tasks = min(chunks, _cores() * math.ceil(chunks / most / _cores()))
+    tasks = min(chunks, _CORES * math.ceil(chunks / most / _CORES))
     ends = [size * (chunks * task // tasks) for task in range(tasks + 1)]
     return [slice(*pair) for pair in pairwise(ends)]
 
@@ -49,44 +58,66 @@ def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
                 # After an error or Ctrl-C, leave the other threads nothing to do.
                 list(pending)
 
-    helpers = min(_cores(), len(items)) - 1
-    with ThreadPoolExecutor(max(helpers, 1)) as pool:
-        running = [pool.submit(work) for _ in range(helpers)]
+    helpers = [_HELPERS.submit(work) for _ in range(min(_CORES, len(items)) - 1)]
+    try:
         work()
-        for future in running:
-            future.result()
+    finally:
+        # One that has not started is not needed, and in a forked process it never would.
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
 
 
-def map_chunks(function: Callable[[Any], PyTree], rows: Any, size: int) -> PyTree:
-    """Apply `function`, which keeps the leading axis, to `size` rows at a time.
+def map_chunks(
+    kernel: Callable[[PyTree, Array], PyTree], shared: PyTree, rows: Any, size: int, most: int = 1
+) -> PyTree:
+    """Apply `kernel(shared, chunk)`, which keeps the leading axis, to `size` rows at a time.
 
-    A short chunk is padded, so that a new number of rows compiles nothing.
+    One compiled call takes up to `most` chunks.
     """
     count = len(rows)
-
-    def padded(chunk: Any, length: int, xp: Any) -> Any:
-        widths = [(0, length - len(chunk))] + [(0, 0)] * (chunk.ndim - 1)
-        return chunk if len(chunk) == length else xp.pad(chunk, widths, mode="edge")
-
+    leaves, form = jax.tree.flatten(shared)
     if transforming():
-        if count <= size:
-            return function(rows)
-        chunks = padded(rows, count + -count % size, jnp).reshape(-1, size, *rows.shape[1:])
-        stacked = jax.lax.map(function, chunks)
-        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], stacked)
+        size = min(size, count)
+        results = _nested_loop(leaves, _padded(rows, count + -count % size, jnp), kernel, form, size)
+        return jax.tree.map(lambda result: result[:count], results)
 
-    results, allocating = [], threading.Lock()
+    length = size * min(most, math.ceil(count / size / _CORES))
+    rows = _padded(rows, length, np)
+    wholes: list[PyTree] = []
+    allocating = threading.Lock()
 
     def run(start: int) -> None:
-        chunk = function(padded(rows[start : start + size], size, np))
+        # The last task steps back to keep its shape, so that it compiles nothing.
+        back = max(0, start + length - len(rows))
+        parts = _outer_loop(leaves, rows[start - back :][:length], kernel, form, size)
         with allocating:
-            if not results:
-                results.append(jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), chunk))
-        for result, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(chunk), strict=True):
-            result[start : start + size] = np.asarray(leaf)[: count - start]
+            if not wholes:
+                wholes.append(jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), parts))
+        for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(parts), strict=True):
+            whole[start : start + length] = np.asarray(part)[back:][: count - start]
 
-    in_threads(run, range(0, count, size))
-    return results[0]
+    in_threads(run, range(0, count, length))
+    return wholes[0]
+
+
+def _padded(rows: Any, length: int, xp: Any) -> Any:
+    if len(rows) >= length:
+        return rows
+    return xp.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1), mode="edge")
+
+
+def _loop(leaves: list, rows: Array, kernel: Callable, form: PyTreeDef, size: int) -> PyTree:
+    function = partial(kernel, jax.tree.unflatten(form, leaves))
+    if len(rows) == size:
+        return function(rows)
+    stacked = jax.lax.map(function, rows.reshape(-1, size, *rows.shape[1:]))
+    return jax.tree.map(lambda a: a.reshape(len(rows), *a.shape[2:]), stacked)
+
+
+_nested_loop = jax.jit(_loop, static_argnums=(2, 3, 4))
+_outer_loop = jax.jit(_loop, static_argnums=(2, 3, 4), compiler_options=ONE_CORE_EACH)
 
 
 def in_float64(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

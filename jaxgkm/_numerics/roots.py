@@ -1,14 +1,11 @@
-"""Finding a root, and separately differentiating it."""
+"""Finding a root, without derivatives."""
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
-
-from jaxgkm._numerics.status import nan_where
+from jaxtyping import Array, Bool, Float
 
 
 def bisect(
@@ -39,27 +36,3 @@ def bisect(
         return jnp.where(found, below, middle), jnp.where(found, middle, above)
 
     return value(lax.fori_loop(0, integer.bits, halve, (rank(low), rank(high)))[1])
-
-
-def implicit_root(
-    equation: Callable[[Array], Array], root: Float[Array, " k"], exists: ArrayLike = True
-) -> Float[Array, " k"]:
-    """Give `root` the derivatives, of every order, that keep `equation(root)` at zero.
-
-    They are NaN unless `exists`.
-    """
-
-    def solve(linear: Callable[[Array], Array], y: Array) -> Array:
-        jacobian = jax.jacfwd(linear)(jnp.zeros_like(y))
-        return jnp.linalg.solve(nan_where(jnp.logical_not(exists), jacobian), y)
-
-    return lax.custom_root(equation, root, lambda _, found: found, solve)
-
-
-def implicit_roots(
-    equations: Callable[[Array], Array], roots: Float[Array, " m"]
-) -> Float[Array, " m"]:
-    """As `implicit_root`, where equation i involves root i alone."""
-    return lax.custom_root(
-        equations, roots, lambda _, found: found, lambda linear, y: y / linear(jnp.ones_like(y))
-    )

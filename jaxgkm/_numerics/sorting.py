@@ -11,10 +11,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PyTree
 
 
-# Lets XLA use AVX-512 where there is any. Only an outermost `jit` takes compiler options.
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
-
-
 def _sort_in_place(_context: Any, out: Any, _aliased: Any) -> None:
     np.asarray(out).sort()
 

@@ -6,7 +6,7 @@ structure, which keys the compiled code, and its numbers, which are ordinary lea
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import equinox as eqx
@@ -40,6 +40,10 @@ class _Structure:
     def __init__(self, jaxpr: Jaxpr, owner: Callable) -> None:
         self.jaxpr = jaxpr
         self.owner = owner  # Held so that its id is not reused.
+
+    @cached_property
+    def key(self) -> Hashable:
+        jaxpr = self.jaxpr
         index = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
         key: list[Hashable] = [tuple(var.aval for var in index)]
 
@@ -52,7 +56,7 @@ class _Structure:
             inputs = (a.aval if _is_number(a, eqn) else name(a) for a in eqn.invars)
             key.append((eqn.primitive, self._parameters(eqn), *inputs))
             index.update({var: len(index) + i for i, var in enumerate(eqn.outvars)})
-        self.key = (*key, *map(name, jaxpr.outvars))
+        return (*key, *map(name, jaxpr.outvars))
 
     def _parameters(self, eqn: JaxprEqn) -> Hashable:
         # JAX reuses the body of a `jit`, but builds those of loops and custom rules afresh.
@@ -64,7 +68,17 @@ class _Structure:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Structure) and self.key == other.key
+        return self is other or (isinstance(other, _Structure) and self.key == other.key)
+
+
+def _without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """XLA would drop it too, but only after it had been differentiated."""
+    needed, kept = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+            kept.append(eqn)
+    return jaxpr.replace(eqns=kept[::-1])
 
 
 def _evaluate(
@@ -113,14 +127,15 @@ class Staged(eqx.Module):
         """Trace `function`; `owner` is the user's function, if `function` only wraps it."""
         # The lambda is new each time, which bypasses JAX's cache of traces.
         closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*like)
+        jaxpr = _without_dead_code(closed.jaxpr)
         self.constants = list(closed.consts)
         self.numbers = [
             np.asarray(atom.val, atom.aval.dtype)
-            for eqn in closed.jaxpr.eqns
+            for eqn in jaxpr.eqns
             for atom in eqn.invars
             if isinstance(atom, Literal) and _is_number(atom, eqn)
         ]
-        self.structure = _Structure(closed.jaxpr, owner or function)
+        self.structure = _Structure(jaxpr, owner or function)
         self.outputs = jax.tree.structure(shapes)
 
     def __call__(self, *args: PyTree, gaps: list[Array] | None = None) -> PyTree:

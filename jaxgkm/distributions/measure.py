@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
-from jaxgkm._numerics.roots import bisect, implicit_roots
+from jaxgkm._numerics.derivatives import implicit_roots
+from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.sorting import argsort
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ class Measure:
             return jnp.zeros((), working_dtype())
         median = self.each(lambda family: family._median)[jnp.argmax(self.weights)]
         return jax.lax.stop_gradient(jnp.where(jnp.abs(median) > 8 * self.scale, median, 0.0))
+
+    def split(self) -> tuple["Measure", "Measure"]:
+        """The part with a density, and the atoms."""
+        return Measure(self.stacks), Measure((), self.atoms, self.masses)
 
     def scaled(self, factor: ArrayLike) -> "Measure":
         stacks = tuple((factor * weights, family) for weights, family in self.stacks)

@@ -1,21 +1,19 @@
 """The generalized k-means criterion on the line, as integrals that end at its boundaries."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxgkm.distributions.integrals import Integrand, integral_status, integrate
+from jaxgkm._numerics.derivatives import by_jacobian
+from jaxgkm.distributions.integrals import integral_status, integrate
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.penalties import Penalty
 from jaxgkm.rules import interval_index, midpoints
 
-
-class Integrals(NamedTuple):
-    objective: Float[Array, ""]  # E Ω(|X − nearest centre|)
-    score: Float[Array, " k"]  # E ω(X − t_j) over cluster j: minus the objective's gradient
-    pull: Float[Array, " k"]  # the same for |ω|, by which a score is small or large
+Term = Callable[[Float[Array, " k"], Float[Array, " m"]], PyTree]
 
 
 class Criterion:
@@ -25,32 +23,34 @@ class Criterion:
         self.penalty, self.measure = penalty, measure
         self.kinks = jnp.asarray(penalty.kinks)
 
+    def loss(self, t: Float[Array, " k"], x: Float[Array, " m"]) -> Float[Array, " m"]:
+        return self.penalty.loss(x - t[interval_index(midpoints(t), x)])
+
+    def score(self, t: Float[Array, " k"], x: Float[Array, " m"]) -> Float[Array, "m k"]:
+        """ω(x − t_j) if x is in cluster j, and otherwise 0. Its mean is minus the gradient."""
+        cluster = interval_index(midpoints(t), x)
+        member = cluster[:, None] == np.arange(len(t))[None]
+        return jnp.where(member, self.penalty.score(x - t[cluster])[:, None], 0.0)
+
     def boundaries(self, t: Float[Array, " k"]) -> tuple[Array, Array]:
-        """Where the integrands jump or kink, and where they may be singular."""
+        """Where the loss and the score jump or kink, and where they may be singular."""
         around = t[:, None] + jnp.concatenate([-self.kinks, self.kinks])[None]
         breaks = jnp.concatenate([t, midpoints(t), around.ravel()])
         return breaks, t[:0] if self.penalty.piecewise_polynomial else t
 
-    def residuals(self, t: Float[Array, " k"], x: Float[Array, " m"]) -> tuple[Array, Array]:
-        """Whether each x is in each cluster, (m, k), and x less its own centre."""
-        cluster = interval_index(midpoints(t), x)
-        return cluster[:, None] == np.arange(len(t))[None], x - t[cluster]
+    def mean(self, term: Term, t: Float[Array, " k"]) -> PyTree:
+        """E term(t, X)."""
+        return self._integral(self.measure, term, t)
 
-    def integral(self, t: Float[Array, " k"], f: Integrand) -> Array:
-        return integrate(self.measure, f, *self.boundaries(t))
+    def mean_for_batches(self, term: Term, t: Float[Array, " k"]) -> Array:
+        """The same, but its derivatives along many directions share one quadrature."""
+        smooth, atoms = self.measure.split()
+        total = self._integral(atoms, term, t) if atoms.atoms.size else jnp.zeros(())
+        return total + by_jacobian(partial(self._integral, smooth, term), t) if smooth.stacks else total
 
-    def at(self, t: Float[Array, " k"]) -> Integrals:
-        def terms(x: Array) -> Integrals:
-            member, z = self.residuals(t, x)
-            scores = jnp.where(member, self.penalty.score(z)[:, None], 0.0)
-            return Integrals(self.penalty.loss(z), scores, jnp.abs(scores))
-
-        return integrate(self.measure, terms, *self.boundaries(t))
+    def _integral(self, measure: Measure, term: Term, t: Float[Array, " k"]) -> PyTree:
+        return integrate(measure, partial(term, t), *self.boundaries(t))
 
     def status(self, t: Float[Array, " k"]) -> Int[Array, ""]:
         """Whether the objective is finite and accurate at t."""
-
-        def loss(x: Array) -> Array:
-            return self.penalty.loss(self.residuals(t, x)[1])
-
-        return integral_status(self.measure, loss, *self.boundaries(t))
+        return integral_status(self.measure, partial(self.loss, t), *self.boundaries(t))

@@ -1,5 +1,6 @@
 """Newton's method for the centres of a distribution, safeguarded so that it never climbs."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgkm._numerics.precision import machine_epsilon
-from jaxgkm.methods.criterion import Criterion, Integrals
+from jaxgkm.methods.criterion import Criterion
 
 
 class Point(NamedTuple):
@@ -29,11 +30,12 @@ class Point(NamedTuple):
 
 
 def examine(criterion: Criterion, t: Float[Array, " k"], tolerance: Array) -> Point:
-    def score(t: Array) -> tuple[Array, Integrals]:
-        integrals = criterion.at(t)
-        return integrals.score, integrals
+    def terms(t: Array, x: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        score = criterion.score(t, x)
+        return score, (criterion.loss(t, x), score, jnp.abs(score))
 
-    jacobian, (objective, push, pull) = jax.jacfwd(score, has_aux=True)(t)
+    # `push` is the net force on each centre, and `pull` the gross one that it is small against.
+    jacobian, (objective, push, pull) = jax.jacfwd(partial(criterion.mean, terms), has_aux=True)(t)
     hessian, eye = -(jacobian + jacobian.T) / 2, np.eye(len(t), dtype=bool)
     resolution = tolerance + 2 * machine_epsilon() * jnp.abs(t)
 

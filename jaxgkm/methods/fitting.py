@@ -1,6 +1,5 @@
 """The verbs that apply a method: `fit`, `fit_batch` and `objective`."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -59,7 +58,7 @@ def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
     replicates, n = x.shape
     require_rows(n, method)
     size = min(chunk_size(n), 1 << (replicates - 1).bit_length())
-    result = map_chunks(partial(_fit_samples, prepared(method)), x, size)
+    result = map_chunks(_fit_samples, prepared(method), x, size, most=4)
     report_batch(result.status)
     return result
 
@@ -86,7 +85,6 @@ def require_rows(n: int, method: Method) -> None:
         raise ValueError(f"a sample of n = {n} rows has fewer distinct values than k = {method.k}")
 
 
-@jax.jit
 def _fit_samples(method: Method, x: Array) -> Fit:
     return method._fit_batch(Batch(x))
 

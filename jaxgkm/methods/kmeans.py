@@ -1,7 +1,7 @@
 """Generalized k-means: the centres that minimise the mean penalty."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import compiled, concrete, detached, machine_epsilon, prepared
-from jaxgkm._numerics.roots import implicit_root
+from jaxgkm._numerics.derivatives import implicit_root
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
 from jaxgkm.distributions import Distribution
 from jaxgkm.methods.base import Fit, Method
@@ -95,7 +95,9 @@ class GeneralizedKMeans(Method):
         if F._is_perturbed and status in (Status.NOT_CONVERGED, Status.TIED, Status.SINGULAR):
             raise ValueError(f"there is no influence function: {Status(int(status)).message}")
         report(optimum.status, "fit")
-        return _differentiable_fit(method.penalty, F, clean, optimum, init)
+        centers = _differentiable_centers(method.penalty, F, clean, optimum)
+        objective = _objective(method.penalty, centers, F, optimum.status)
+        return Fit(_arranged(centers, init), objective, None, optimum.status)
 
 
 class _Optimum(NamedTuple):
@@ -117,7 +119,8 @@ def _objective_status(penalty: Penalty, centers: Array, F: Distribution) -> Arra
 @compiled
 def _objective(penalty: Penalty, centers: Array, F: Distribution, status: Array) -> Array:
     origin = F._unperturbed()._measure().origin
-    value = _centred(penalty, F, origin).at(jnp.sort(centers) - origin).objective
+    criterion = _centred(penalty, F, origin)
+    value = criterion.mean_for_batches(criterion.loss, jnp.sort(centers) - origin)
     return nan_where(failed(status) | jnp.isnan(centers).any(), value)
 
 
@@ -153,9 +156,9 @@ def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None
 
 
 @compiled
-def _differentiable_fit(
-    penalty: Penalty, F: Distribution, clean: Distribution, optimum: _Optimum, init: Any
-) -> Fit:
+def _differentiable_centers(
+    penalty: Penalty, F: Distribution, clean: Distribution, optimum: _Optimum
+) -> Float[Array, " k"]:
     """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
     origin = clean._measure().origin
     criterion = _centred(penalty, F, origin)
@@ -163,11 +166,14 @@ def _differentiable_fit(
     _, pins = clean._measure().shifted(-origin).follow_atoms(optimum.centers)
 
     def equation(t: Array) -> Array:
-        return jnp.where(optimum.stuck, t - pins, criterion.at(t).score)
+        return jnp.where(optimum.stuck, t - pins, criterion.mean_for_batches(criterion.score, t))
 
     # At a tie the returned branch has derivatives, but contamination would switch branches.
-    tie_is_harmless = (optimum.status == Status.TIED) & (not F._is_perturbed)
-    t = implicit_root(equation, optimum.centers, (optimum.status == 0) | tie_is_harmless)
-    centers = t + origin if init is None else (t + origin)[jnp.argsort(jnp.argsort(init))]
-    centers, objective = nan_where(failed(optimum.status), (centers, criterion.at(t).objective))
-    return Fit(centers[:, None], objective, None, optimum.status)
+    harmless_tie = (optimum.status == Status.TIED) & (not F._is_perturbed)
+    t = implicit_root(equation, optimum.centers, (optimum.status == 0) | harmless_tie)
+    return nan_where(failed(optimum.status), t + origin)
+
+
+@compiled
+def _arranged(centers: Float[Array, " k"], init: Array | None) -> Float[Array, "k 1"]:
+    return (centers if init is None else centers[jnp.argsort(jnp.argsort(init))])[:, None]

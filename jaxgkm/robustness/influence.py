@@ -1,7 +1,6 @@
 """Influence functions: JAX's derivatives in ε of a functional at (1 − ε)F + εΔx."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
-from jaxgkm._numerics.precision import concrete, precise, prepared, working_dtype
+from jaxgkm._numerics.derivatives import derivative
+from jaxgkm._numerics.precision import concrete, precise, prepared
 from jaxgkm._numerics.staging import Staged, is_float, number_like
 from jaxgkm.distributions import Contaminated, Distribution, Sample
 from jaxgkm.distributions.base import require_distribution
@@ -72,7 +72,7 @@ def influence(
 
     # Tracing runs the search for each optimum, once; what depends on ε and x is left to compile.
     staged = Staged(contaminated, number_like(), number_like(), owner=functional)
-    result = map_chunks(partial(_derivatives, staged, order=int(order)), points, _POINTS)
+    result = map_chunks(_first_order if order == 1 else _second_order, staged, points, _POINTS)
     _require_finite(result, points, functional, F)
     return result if x.ndim else jax.tree.map(lambda leaf: leaf[0], result)
 
@@ -85,16 +85,12 @@ def real_parts(value: PyTree) -> PyTree:
     return real
 
 
-@partial(jax.jit, static_argnames="order")
-def _derivatives(functional: Staged, x: Array, order: int) -> PyTree:
-    def derivative(f: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]:
-        return lambda eps: jax.jvp(f, (eps,), (jnp.ones_like(eps),))[1]
+def _first_order(functional: Callable, x: Array) -> PyTree:
+    return jax.vmap(lambda x: derivative(lambda eps: functional(eps, x))(jnp.zeros(())))(x)
 
-    def at(x: Array) -> PyTree:
-        f = derivative(lambda eps: functional(eps, x))
-        return (f if order == 1 else derivative(f))(jnp.zeros((), working_dtype()))
 
-    return jax.vmap(at)(x)
+def _second_order(functional: Staged, x: Array) -> PyTree:
+    return _first_order(lambda eps, x: derivative(lambda eps: functional(eps, x))(eps), x)
 
 
 def _require_finite(result: PyTree, x: Array, functional: Functional, F: Distribution) -> None:

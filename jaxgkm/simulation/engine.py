@@ -12,8 +12,9 @@ from jax import lax
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxgkm._numerics.batching import ONE_CORE_EACH
 from jaxgkm._numerics.precision import prepared
-from jaxgkm._numerics.sorting import WIDE_VECTORS, materialized
+from jaxgkm._numerics.sorting import materialized
 from jaxgkm._numerics.staging import Staged
 from jaxgkm._numerics.status import failed, nan_where
 from jaxgkm.distributions import Sample
@@ -100,7 +101,7 @@ def _plan(source: Source, n: int) -> _Plan:
     )
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5), compiler_options=WIDE_VECTORS)
+@partial(jax.jit, static_argnums=(2, 3, 4, 5), compiler_options=ONE_CORE_EACH)
 def _step(
     leaves: list, span: Array, form: PyTreeDef, n: int, size: int, dtype: np.dtype
 ) -> Float[Array, "methods statistics replicates"]:
