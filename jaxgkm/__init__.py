@@ -1,10 +1,48 @@
 """Generalized k-means on JAX: exact fits, error rates, influence functions and simulation."""
 
-from jaxgkm import penalties, rules
+from jaxgkm import analytic, penalties, rules
 from jaxgkm._numerics.status import Status
-from jaxgkm.distributions import *
+from jaxgkm.distributions import (
+    Distribution,
+    LogNormal,
+    Mixture,
+    Normal,
+    Sample,
+    StudentT,
+    contaminate,
+)
 from jaxgkm.error_rates import bayes_error, error_rate
-from jaxgkm.methods import *
+from jaxgkm.methods import Fit, GeneralizedKMeans, fit, fit_batch, objective
+from jaxgkm.robustness.checker import InfluenceReport, check_influence
 from jaxgkm.robustness.influence import influence
 from jaxgkm.rules import bayes_rule
-from jaxgkm.simulation import *
+from jaxgkm.simulation import Estimate, Scenario, Study, simulate
+
+__all__ = [
+    "Distribution",
+    "Estimate",
+    "Fit",
+    "GeneralizedKMeans",
+    "InfluenceReport",
+    "LogNormal",
+    "Mixture",
+    "Normal",
+    "Sample",
+    "Scenario",
+    "Status",
+    "StudentT",
+    "Study",
+    "analytic",
+    "bayes_error",
+    "bayes_rule",
+    "check_influence",
+    "contaminate",
+    "error_rate",
+    "fit",
+    "fit_batch",
+    "influence",
+    "objective",
+    "penalties",
+    "rules",
+    "simulate",
+]

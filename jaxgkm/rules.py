@@ -39,8 +39,7 @@ class Rule(eqx.Module):
     @precise
     def predict(self, x: Float[ArrayLike, " m"]) -> Int[Array, " m"]:
         """The label of one point, or of each of m points; −1 for a traced NaN."""
-        x = checks.as_real("x", x)
-        return _predict(self, checks.finite("x", checks.as_points("x", x) if x.ndim else x))
+        return _predict(self, checks.as_locations("x", x))
 
 
 def midpoints(centers: Float[Array, "k *batch"]) -> Float[Array, "k-1 *batch"]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -22,9 +23,10 @@ from jaxgkm._numerics.precision import eager_float64, transforming
 ONE_CORE_EACH = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
-_CORES = os.cpu_count() or 1
+_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 # Its threads start on first use and stay: new ones would double the time of a short batch.
 _HELPERS = ThreadPoolExecutor(_CORES, "jaxgkm")
 
@@ -70,42 +72,42 @@ def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
 
 
 def map_chunks(
-    kernel: Callable[[PyTree, Array], PyTree], shared: PyTree, rows: Any, size: int, most: int = 1
+    kernel: Callable[[PyTree, Array], PyTree], shared: PyTree, rows: Any, size: int
 ) -> PyTree:
-    """Apply `kernel(shared, chunk)`, which keeps the leading axis, to `size` rows at a time.
-
-    One compiled call takes up to `most` chunks.
-    """
+    """Apply `kernel(shared, chunk)`, which keeps the leading axis, to `size` rows at a time."""
     count = len(rows)
     leaves, form = jax.tree.flatten(shared)
     if transforming():
         size = min(size, count)
-        results = _nested_loop(leaves, _padded(rows, count + -count % size, jnp), kernel, form, size)
+        padded = jnp.pad(rows, [(0, -count % size)] + [(0, 0)] * (rows.ndim - 1), mode="edge")
+        results = _nested_loop(leaves, padded, kernel, form, size)
         return jax.tree.map(lambda result: result[:count], results)
 
-    length = size * min(most, math.ceil(count / size / _CORES))
-    rows = _padded(rows, length, np)
     wholes: list[PyTree] = []
     allocating = threading.Lock()
 
     def run(start: int) -> None:
-        # The last task steps back to keep its shape, so that it compiles nothing.
-        back = max(0, start + length - len(rows))
-        parts = _outer_loop(leaves, rows[start - back :][:length], kernel, form, size)
+        parts = _outer_loop(leaves, _aligned(rows[start : start + size], size), kernel, form, size)
         with allocating:
             if not wholes:
                 wholes.append(jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), parts))
         for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(parts), strict=True):
-            whole[start : start + length] = np.asarray(part)[back:][: count - start]
+            whole[start : start + size] = np.asarray(part)[: count - start]
 
-    in_threads(run, range(0, count, length))
+    in_threads(run, range(0, count, size))
     return wholes[0]
 
 
-def _padded(rows: Any, length: int, xp: Any) -> Any:
-    if len(rows) >= length:
-        return rows
-    return xp.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1), mode="edge")
+def _aligned(rows: np.ndarray, length: int) -> np.ndarray:
+    """A copy padded to `length`, so that it compiles nothing new, and aligned for XLA.
+
+    XLA uses such an array in place. Any other it copies, and then runs, on threads of its own.
+    """
+    size = length * rows[0].nbytes
+    memory = np.empty(size + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][:size].view(rows.dtype).reshape(length, *rows.shape[1:])
+    copy[: len(rows)], copy[len(rows) :] = rows, rows[-1]
+    return copy
 
 
 def _loop(leaves: list, rows: Array, kernel: Callable, form: PyTreeDef, size: int) -> PyTree:

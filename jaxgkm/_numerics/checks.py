@@ -99,6 +99,18 @@ def as_points(name: str, value: Any, axes: int = 1) -> Any:
     return array.reshape(array.shape[:axes])
 
 
+def as_locations(name: str, value: Any) -> Any:
+    """One finite point as a number, or m of them as an array (m,)."""
+    array = as_real(name, value)
+    return finite(name, as_points(name, array) if array.ndim else array)
+
+
+def as_order(order: Any) -> int:
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, but is {order!r}")
+    return int(order)
+
+
 def as_key(key: Any) -> jax.Array:
     """A typed random key, from either of JAX's kinds of key."""
     dtype = getattr(key, "dtype", None)

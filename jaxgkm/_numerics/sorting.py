@@ -1,5 +1,6 @@
 """Sorting, prefix sums and selection, in the forms that are fast on each platform."""
 
+from functools import reduce
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PyTree
+
+_FOLD = 8
 
 
 def _sort_in_place(_context: Any, out: Any, _aliased: Any) -> None:
@@ -69,19 +72,18 @@ def materialized(tree: PyTree) -> PyTree:
 def first_maximum(values: Float[Array, "n batch"], rtol: float) -> Int[Array, " batch"]:
     """The first row at which `values` is within `rtol` of its maximum.
 
-    On the CPU `argmax` is slow, so plain maxima find the right block of rows first.
+    Reductions are slow on the CPU, `argmax` most of all. So elementwise maxima shrink the rows
+    eightfold at a time, and the search descends through those levels.
     """
-
-    def first_reaching(values: Array, level: Array) -> Array:
-        index = lax.broadcasted_iota(np.int32, values.shape, 0)
-        return jnp.where(values >= level[None], index, np.int32(len(values) - 1)).min(axis=0)
-
-    n, size = len(values), max(1, round((len(values) / 4) ** 0.5))
-    values = materialized(values)
-    maxima = lax.reduce_window(values, -np.inf, lax.max, (size, 1), (size, 1), [(0, -n % size), (0, 0)])
-    best = maxima.max(axis=0)
-    level = best - rtol * jnp.abs(best)
-    start = size * first_reaching(maxima, level)
-    rows = start[None] + np.arange(size, dtype=np.int32)[:, None]
-    block = jnp.take_along_axis(values, rows, axis=0, mode="clip")
-    return jnp.minimum(start + first_reaching(block, level), n - 1)
+    levels = [materialized(values)]
+    while (n := len(levels[-1])) > 1:
+        rows = (np.minimum(np.arange(0, n, _FOLD) + j, n - 1) for j in range(min(_FOLD, n)))
+        members = (levels[-1].at[row].get(mode="promise_in_bounds") for row in rows)
+        levels.append(materialized(reduce(jnp.maximum, members)))
+    best = levels.pop()
+    threshold, index = best - rtol * jnp.abs(best), jnp.zeros(best.shape, np.int32)
+    for level in reversed(levels):
+        rows = jnp.minimum(_FOLD * index + np.arange(_FOLD, dtype=np.int32)[:, None], len(level) - 1)
+        reached = jnp.take_along_axis(level, rows, axis=0, mode="clip") >= threshold
+        index = materialized(jnp.where(reached, rows, rows[-1:]).min(axis=0, keepdims=True))
+    return index[0]

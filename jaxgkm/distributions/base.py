@@ -76,8 +76,7 @@ class Distribution(eqx.Module):
     def quantile(self, q: Float[ArrayLike, "*batch"]) -> Float[Array, "*batch"]:
         """The least x with P(X ≤ x) ≥ q."""
         q = checks.probabilities("q", checks.as_real("q", q))
-        clean = self._unperturbed()
-        return _quantile(self, clean, q, _find_quantile(*detached((clean, q))))
+        return _quantile(self, q, _find_quantile(*detached((self._unperturbed(), q))))
 
     @precise
     def expect(
@@ -207,8 +206,8 @@ def _find_quantile(F: Distribution, q: Array) -> Array:
 
 
 @compiled
-def _quantile(F: Distribution, clean: Distribution, q: Array, x: Array) -> Array:
-    pinned, pins = clean._measure().follow_atoms(x)
+def _quantile(F: Distribution, q: Array, x: Array) -> Array:
+    pinned, pins = F._unperturbed()._measure().follow_atoms(x)
     return F._measure().differentiable_quantiles(q.ravel(), x, pinned, pins).reshape(q.shape)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxgkm._numerics.derivatives import by_jacobian
+from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.integrals import integral_status, integrate
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.penalties import Penalty
@@ -17,10 +18,12 @@ Term = Callable[[Float[Array, " k"], Float[Array, " m"]], PyTree]
 
 
 class Criterion:
-    """E Ω(min_j |X − t_j|) under a measure, for sorted centres t. It lives in compiled code."""
+    """E Ω(min_j |X − t_j|) under F, for sorted centres t. It lives in compiled code."""
 
-    def __init__(self, penalty: Penalty, measure: Measure) -> None:
-        self.penalty, self.measure = penalty, measure
+    def __init__(self, penalty: Penalty, F: Distribution) -> None:
+        # Centres and points are measured from here, so that a remote model keeps its digits.
+        self.origin = F._unperturbed()._measure().origin
+        self.penalty, self.measure = penalty, F._measure().shifted(-self.origin)
         self.kinks = jnp.asarray(penalty.kinks)
 
     def loss(self, t: Float[Array, " k"], x: Float[Array, " m"]) -> Float[Array, " m"]:

@@ -57,8 +57,8 @@ def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
     x = checks.as_points("x", x, axes=2)
     replicates, n = x.shape
     require_rows(n, method)
-    size = min(chunk_size(n), 1 << (replicates - 1).bit_length())
-    result = map_chunks(_fit_samples, prepared(method), x, size, most=4)
+    size = min(2 * chunk_size(n), 1 << (replicates - 1).bit_length())
+    result = map_chunks(_fit_samples, prepared(method), x, size)
     report_batch(result.status)
     return result
 

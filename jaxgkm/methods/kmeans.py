@@ -89,46 +89,40 @@ class GeneralizedKMeans(Method):
 
     def _fit_distribution(self, F: Distribution, init: Float[Array, " k"] | None) -> Fit:
         self._require_two()
-        method, clean = prepared(self), F._unperturbed()
-        optimum = _find_optimum(*detached((method, clean, init)))
+        method = prepared(self)
+        optimum = _find_optimum(*detached((method, F._unperturbed(), init)))
         status = concrete(optimum.status)
         if F._is_perturbed and status in (Status.NOT_CONVERGED, Status.TIED, Status.SINGULAR):
             raise ValueError(f"there is no influence function: {Status(int(status)).message}")
         report(optimum.status, "fit")
-        centers = _differentiable_centers(method.penalty, F, clean, optimum)
+        centers = _differentiable_centers(method.penalty, F, optimum)
         objective = _objective(method.penalty, centers, F, optimum.status)
         return Fit(_arranged(centers, init), objective, None, optimum.status)
 
 
 class _Optimum(NamedTuple):
-    centers: Float[Array, " k"]  # sorted, and measured from the clean measure's origin
+    centers: Float[Array, " k"]  # sorted, and measured from the criterion's origin
     stuck: Bool[Array, " k"]
     status: Int[Array, ""]
 
 
-def _centred(penalty: Penalty, F: Distribution, origin: Array) -> Criterion:
-    return Criterion(penalty, F._measure().shifted(-origin))
-
-
 @compiled
 def _objective_status(penalty: Penalty, centers: Array, F: Distribution) -> Array:
-    origin = F._measure().origin
-    return _centred(penalty, F, origin).status(jnp.sort(centers) - origin)
+    criterion = Criterion(penalty, F)
+    return criterion.status(jnp.sort(centers) - criterion.origin)
 
 
 @compiled
 def _objective(penalty: Penalty, centers: Array, F: Distribution, status: Array) -> Array:
-    origin = F._unperturbed()._measure().origin
-    criterion = _centred(penalty, F, origin)
-    value = criterion.mean_for_batches(criterion.loss, jnp.sort(centers) - origin)
+    criterion = Criterion(penalty, F)
+    value = criterion.mean_for_batches(criterion.loss, jnp.sort(centers) - criterion.origin)
     return nan_where(failed(status) | jnp.isnan(centers).any(), value)
 
 
 @compiled
 def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None) -> _Optimum:
     """The global optimum, without derivatives."""
-    origin = F._measure().origin
-    criterion = _centred(method.penalty, F, origin)
+    criterion = Criterion(method.penalty, F)
     measure = criterion.measure
     if F.is_discrete:
         exact = method._fit_batch(Batch(measure.atoms[None], measure.masses[None]))
@@ -138,7 +132,7 @@ def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None
     if init is None:
         starts, count = grid_starts(criterion, method.n_starts)
     else:
-        starts, count = jnp.sort(init)[None] - origin, jnp.array(1)
+        starts, count = jnp.sort(init)[None] - criterion.origin, jnp.array(1)
     tol = jnp.asarray(machine_epsilon() ** 0.6 if method.tol is None else method.tol)
     best, tied = search(criterion, starts, count, tol, jnp.array(method.max_iter), init is None)
 
@@ -156,14 +150,11 @@ def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None
 
 
 @compiled
-def _differentiable_centers(
-    penalty: Penalty, F: Distribution, clean: Distribution, optimum: _Optimum
-) -> Float[Array, " k"]:
+def _differentiable_centers(penalty: Penalty, F: Distribution, optimum: _Optimum) -> Float[Array, " k"]:
     """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
-    origin = clean._measure().origin
-    criterion = _centred(penalty, F, origin)
+    criterion = Criterion(penalty, F)
     # A stuck centre is no root of the score: it follows its atom.
-    _, pins = clean._measure().shifted(-origin).follow_atoms(optimum.centers)
+    _, pins = F._unperturbed()._measure().shifted(-criterion.origin).follow_atoms(optimum.centers)
 
     def equation(t: Array) -> Array:
         return jnp.where(optimum.stuck, t - pins, criterion.mean_for_batches(criterion.score, t))
@@ -171,7 +162,7 @@ def _differentiable_centers(
     # At a tie the returned branch has derivatives, but contamination would switch branches.
     harmless_tie = (optimum.status == Status.TIED) & (not F._is_perturbed)
     t = implicit_root(equation, optimum.centers, (optimum.status == 0) | harmless_tie)
-    return nan_where(failed(optimum.status), t + origin)
+    return nan_where(failed(optimum.status), t + criterion.origin)
 
 
 @compiled

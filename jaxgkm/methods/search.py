@@ -34,7 +34,10 @@ def _sites(measure: Measure) -> Float[Array, " sites"]:
     atoms = _thinned(measure.atoms, _MOST_ATOM_SITES) if measure.atoms.size else measure.atoms
     sites = sort(jnp.append(_thinned(spread, _MOST_SITES // 4), atoms))
     thirds = sites[:-1, None] + jnp.diff(sites)[:, None] * np.arange(3)[None] / 3
-    return jnp.append(thirds, sites[-1])
+    sites = jnp.append(thirds, sites[-1])
+    # A site that repeats would make a plateau of false minima, so it is sent to infinity.
+    repeats = jnp.diff(sites, prepend=-np.inf) < 1e-6 * measure.scale
+    return sort(jnp.where(repeats, np.inf, sites))
 
 
 def grid_starts(criterion: Criterion, count: int) -> tuple[Float[Array, "count 2"], Array]:
@@ -52,7 +55,7 @@ def grid_starts(criterion: Criterion, count: int) -> tuple[Float[Array, "count 2
     first, second = np.indices((len(sites),) * 2, sparse=True)
     split = jnp.searchsorted(x, sites[first] / 2 + sites[second] / 2, side="right")
     rough = left[split, first] + right[split + 1, second]
-    rough = jnp.where((sites[first] < sites[second]) & ~jnp.isnan(rough), rough, np.inf)
+    rough = jnp.where((first < second) & (sites[second] < np.inf) & ~jnp.isnan(rough), rough, np.inf)
 
     lowest_nearby = lax.reduce_window(rough, np.inf, lax.min, (3, 3), (1, 1), "SAME")
     minima = jnp.where(rough == lowest_nearby, rough, np.inf).ravel()

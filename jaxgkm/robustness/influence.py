@@ -55,24 +55,22 @@ def influence(
     array([[1.7289, 4.3956]])
     """
     require_distribution("F", F)
-    if order not in (1, 2):
-        raise ValueError(f"order must be 1 or 2, but is {order!r}")
+    kernel = _first_order if checks.as_order(order) == 1 else _second_order
     if F.is_discrete and not local:
         raise ValueError(
             "on a Sample the derivative in ε holds the partition fixed, which is unfit for"
             " inference. Use a smooth model, a sensitivity curve or a bootstrap; or pass"
             " local=True to get it anyway"
         )
-    x = checks.as_real("x", x)
-    points = prepared(checks.finite("x", checks.as_points("x", x if x.ndim else x[None])))
-    F, label = prepared(F), as_group(F, group)
+    x = checks.as_locations("x", x)
+    (F, points), label = prepared((F, x.reshape(-1))), as_group(F, group)
 
-    def contaminated(eps: Array, x: Array) -> PyTree:
-        return real_parts(functional(Contaminated(F, Sample(x[None]), eps, label, True)))
+    def contaminated(eps: Array, point: Sample) -> PyTree:
+        return real_parts(functional(Contaminated(F, point, eps, label, True)))
 
     # Tracing runs the search for each optimum, once; what depends on ε and x is left to compile.
-    staged = Staged(contaminated, number_like(), number_like(), owner=functional)
-    result = map_chunks(_first_order if order == 1 else _second_order, staged, points, _POINTS)
+    staged = Staged(contaminated, number_like(), Sample(points[:1]), owner=functional)
+    result = map_chunks(kernel, staged, points, _POINTS)
     _require_finite(result, points, functional, F)
     return result if x.ndim else jax.tree.map(lambda leaf: leaf[0], result)
 
@@ -86,11 +84,14 @@ def real_parts(value: PyTree) -> PyTree:
 
 
 def _first_order(functional: Callable, x: Array) -> PyTree:
-    return jax.vmap(lambda x: derivative(lambda eps: functional(eps, x))(jnp.zeros(())))(x)
+    def at(x: Array) -> PyTree:
+        return derivative(lambda eps: functional(eps, Sample(x[None])))(jnp.zeros(()))
+
+    return jax.vmap(at)(x)
 
 
 def _second_order(functional: Staged, x: Array) -> PyTree:
-    return _first_order(lambda eps, x: derivative(lambda eps: functional(eps, x))(eps), x)
+    return _first_order(lambda eps, point: derivative(lambda e: functional(e, point))(eps), x)
 
 
 def _require_finite(result: PyTree, x: Array, functional: Functional, F: Distribution) -> None:

@@ -1,0 +1,25 @@
+"""The papers' formulas for two clusters on the line, written without any derivative in ε.
+
+They are an independent check on `influence`. Equation numbers are those of Ruwet and Haesbroeck,
+"Impact of contamination on training and test error rates in statistical clustering".
+"""
+
+from jaxgkm.analytic.centers import center_influence, m_matrix
+from jaxgkm.analytic.errors import (
+    test_error,
+    test_error_influence,
+    training_error,
+    training_error_influence,
+)
+from jaxgkm.analytic.optimal import optimal_cutoff, optimal_training_error_influence
+
+__all__ = [
+    "center_influence",
+    "m_matrix",
+    "optimal_cutoff",
+    "optimal_training_error_influence",
+    "test_error",
+    "test_error_influence",
+    "training_error",
+    "training_error_influence",
+]

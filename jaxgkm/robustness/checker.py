@@ -1,0 +1,245 @@
+"""Checking a hand-derived influence function against autodiff, finite ε and its zero mean."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.precision import compiled, eager_float64, prepared
+from jaxgkm._numerics.quadrature import Mesh
+from jaxgkm.distributions import Distribution, contaminate
+from jaxgkm.distributions.base import NO_GROUP, require_distribution
+from jaxgkm.distributions.integrals import smooth_nodes
+from jaxgkm.robustness.influence import Functional, influence, real_parts
+from jaxgkm.robustness.jumps import find_jumps
+
+# Steps in ε, tried in turn: a remote x needs a small one, and a noisy functional a large one.
+_STEPS = (1e-4, 1e-5, 1e-7, 1e-3)
+# One-sided differences on ε = 0, h, …, 4h, since ε cannot be negative.
+_STENCILS = {1: np.array([-25, 48, -36, 16, -3]) / 12, 2: np.array([35, -104, 114, -56, 11]) / 12}
+_FINITE_RTOL = 1e-3
+_MEAN_RTOL = 1e-4
+
+
+class Comparison(NamedTuple):
+    """The formula against a reference, at the x where they differ most for the tolerance."""
+
+    passed: bool
+    x: float
+    formula: float
+    reference: float
+
+
+@dataclass(frozen=True, repr=False)
+class InfluenceReport:
+    """What `check_influence` found. It is true if the formula passed, and prints as a summary.
+
+    Attributes:
+        autodiff, finite_eps: The formula against each.
+        mean: The formula's mean under F, in the output where it is worst; None if not tested.
+        mean_is_zero: Whether that is 0 within the tolerance; None if not tested.
+        jumps: Where the influence function jumps.
+        skipped: The points left out of a comparison, being on or next to a jump.
+    """
+
+    autodiff: Comparison
+    finite_eps: Comparison
+    mean: float | None
+    mean_is_zero: bool | None
+    jumps: np.ndarray
+    skipped: np.ndarray
+
+    @property
+    def passed(self) -> bool:
+        return self.autodiff.passed and self.finite_eps.passed and self.mean_is_zero is not False
+
+    @property
+    def worst_x(self) -> float:
+        only_finite_fails = self.autodiff.passed and not self.finite_eps.passed
+        return (self.finite_eps if only_finite_fails else self.autodiff).x
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        verdict = {True: "pass", False: "FAIL"}
+        lines = [f"The formula {'passes' if self else 'FAILS'}."]
+        for name, (passed, x, formula, reference) in [
+            ("autodiff", self.autodiff),
+            ("finite ε", self.finite_eps),
+        ]:
+            lines.append(
+                f"  {name}   {verdict[passed]}  worst x = {x:.6g}:"
+                f" formula {formula:.8g}, {name} {reference:.8g}"
+            )
+        if self.mean_is_zero is not None:
+            lines.append(f"  zero mean  {verdict[self.mean_is_zero]}  mean = {self.mean:.3g}")
+        for label, points in ("jumps at", self.jumps), ("left out, at a jump:", self.skipped):
+            if len(points):
+                lines.append(f"  {label} x = {', '.join(f'{x:.6g}' for x in points)}")
+        return "\n".join(lines)
+
+
+def check_influence(
+    functional: Functional,
+    formula: Callable[[np.ndarray], PyTree],
+    F: Distribution,
+    x: Float[ArrayLike, " m"],
+    order: int = 1,
+    group: int | None = None,
+    *,
+    rtol: float = 1e-6,
+    atol: float | None = None,
+) -> InfluenceReport:
+    """Compare a formula for an influence function with autodiff and with refits at small ε.
+
+    At first order it must also average to zero under F. With a `group`, that mean takes the
+    formula for the points of that group, and autodiff for the others.
+
+    Args:
+        functional, F, x, order, group: As for `influence`.
+        formula: Takes an array of m points, and returns what `influence` would.
+        rtol: The tolerance against autodiff, relative to the curve's size.
+        atol: A difference that always passes. By default it is 1e-11 of the functional's value.
+    """
+    require_distribution("F", F)
+    points = checks.as_locations("x", x).reshape(-1).astype(np.float64)
+
+    def exact(x: np.ndarray, group: int | None = group) -> np.ndarray:
+        return _columns(influence(functional, F, x, order, group), len(x))
+
+    def claimed(x: np.ndarray) -> np.ndarray:
+        values = _columns(formula(x), len(x))
+        if values.shape[1] != truth.shape[1]:
+            raise ValueError(
+                f"formula gives {values.shape[1]} numbers for each x, but the functional has"
+                f" {truth.shape[1]}"
+            )
+        return values
+
+    with eager_float64():
+        F = prepared(F)
+        truth = exact(points)
+        claim, value = claimed(points), _columns(real_parts(functional(F)))[0]
+        floor = 1e-11 * abs(value) if atol is None else np.full(value.shape, atol)
+        floor = np.maximum(floor, np.finfo(float).tiny)
+        typical = np.median(abs(truth), axis=0)
+
+        nodes, weights = _weighted_points(F, None, np.zeros(0))
+        nodes = nodes[weights > 1e-12]
+        scale = float(_scale(F))
+        grid = np.unique([*nodes, *points, points.min() - scale, points.max() + scale])
+        jumps = find_jumps(exact, grid, np.maximum(typical, 1e5 * floor))
+        gap = abs(points[:, None] - jumps[None]).min(axis=1, initial=np.inf)
+        on_jump = gap <= 1e-8 * scale + 8 * np.spacing(abs(points))
+        if on_jump.all():
+            raise ValueError("every x is on a jump, where there is no influence function to check")
+
+        size = np.maximum(abs(truth), typical[None])
+        finite, loose = _by_differences(functional, F, points, order, group, truth, size, value)
+        # Even a small ε carries a jump past a point this close.
+        disturbed = on_jump | ((gap < scale / 100) & (abs(finite - truth) > loose).any(axis=1))
+        tight = rtol * size + floor[None]
+        mean = _mean(claimed, exact, F, group, jumps, floor) if order == 1 else (None, None)
+
+    return InfluenceReport(
+        _compare(points, claim, truth, tight, on_jump),
+        _compare(points, claim, finite, loose + tight, disturbed),
+        *mean,
+        jumps,
+        points[disturbed],
+    )
+
+
+def _columns(tree: PyTree, count: int | None = None) -> np.ndarray:
+    """A pytree as one row of numbers, or as `count` rows if its arrays lead with that many."""
+    if isinstance(tree, list) and np.shape(tree[0]) == () and len(tree) == count:
+        tree = np.array(tree)
+    leaves = [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(tree)]
+    if count is None:
+        return np.concatenate([leaf.ravel() for leaf in leaves])[None]
+    leaves = [np.full(count, leaf) if leaf.ndim == 0 else leaf for leaf in leaves]
+    if any(len(leaf) != count for leaf in leaves):
+        raise ValueError(
+            f"formula must return arrays that lead with one entry for each of the {count} points,"
+            f" not shapes {[leaf.shape for leaf in leaves]}"
+        )
+    return np.concatenate([leaf.reshape(count, -1) for leaf in leaves], axis=1)
+
+
+def _compare(x: np.ndarray, claim: Any, reference: Any, tolerance: Any, skip: Any) -> Comparison:
+    excess = np.nan_to_num(abs(claim - reference) / tolerance, nan=np.inf, posinf=np.inf)
+    excess[skip] = 0
+    worst = np.unravel_index(excess.argmax(), excess.shape)
+    return Comparison(bool(excess[worst] <= 1), *map(float, (x[worst[0]], claim[worst], reference[worst])))
+
+
+def _by_differences(
+    functional: Functional,
+    F: Distribution,
+    x: np.ndarray,
+    order: int,
+    group: int | None,
+    truth: np.ndarray,
+    size: np.ndarray,
+    value: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The derivative from refits at small ε, and the tolerance that it can be held to."""
+
+    def changes(point: float, step: float) -> np.ndarray:
+        with warnings.catch_warnings():
+            # A point on the cut-off makes two optima tie.
+            warnings.simplefilter("ignore", RuntimeWarning)
+            refits = [functional(contaminate(F, point, i * step, group)) for i in range(1, 5)]
+        return np.concatenate([_columns(real_parts(refit)) for refit in refits]) - value[None]
+
+    stencil = _STENCILS[order][1:]
+    first = np.stack([changes(point, _STEPS[0]) for point in x])
+    estimates = stencil @ first / _STEPS[0] ** order
+    magnitude = abs(value) + np.median(abs(first[:, 0]), axis=0) / _STEPS[0]
+    tolerance = _FINITE_RTOL * size + 1e-13 * magnitude[None] / _STEPS[0] ** order
+    for step in _STEPS[1:]:
+        for i in np.flatnonzero((abs(estimates - truth) > tolerance).any(axis=1)):
+            retry = stencil @ changes(x[i], step) / step**order
+            closer = abs(retry - truth[i]) < abs(estimates[i] - truth[i])
+            estimates[i, closer] = retry[closer]
+    return estimates, tolerance
+
+
+def _mean(
+    claimed: Callable, exact: Callable, F: Distribution, group: int | None, jumps: Any, floor: Any
+) -> tuple[float, bool]:
+    """The formula's mean in its worst output, and whether that is zero."""
+    total, size = 0.0, 0.0
+    for part in [None] if group is None else range(NO_GROUP, F.n_groups):
+        x, weights = _weighted_points(F, part, jumps)
+        if len(x):
+            values = claimed(x) if part == group else exact(x, None if part == NO_GROUP else part)
+            total, size = total + weights @ values, size + weights @ abs(values)
+    excess = np.nan_to_num(abs(total) / (_MEAN_RTOL * size + floor), nan=np.inf)
+    return float(np.asarray(total)[excess.argmax()]), bool(excess.max() <= 1)
+
+
+def _weighted_points(F: Distribution, group: int | None, jumps: Any) -> tuple[np.ndarray, np.ndarray]:
+    x, weights = map(np.asarray, _nodes(F, jumps, group=group))
+    return x[weights > 1e-60], weights[weights > 1e-60]
+
+
+@compiled
+def _nodes(F: Distribution, jumps: Array, *, group: int | None) -> tuple[Array, Array]:
+    measure = F._measure(group)
+    if not measure.stacks:
+        return measure.atoms, measure.masses
+    x, weights = smooth_nodes(measure, jumps, jumps, Mesh(pieces=3))
+    return jnp.append(x, measure.atoms), jnp.append(weights, measure.masses)
+
+
+@compiled
+def _scale(F: Distribution) -> Array:
+    return F._measure().scale

@@ -1,0 +1,95 @@
+"""Every refusal names its cause."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from models import MEANS, MEDOIDS, centers, normals, training_error
+
+import jaxgkm as gkm
+from jaxgkm import analytic, penalties
+
+F, KEY = normals(), jax.random.key(0)
+
+
+def study(scenario, n=100, method=MEANS, **options):
+    return gkm.simulate({"m": method}, {"s": scenario}, n, 10, KEY, **options)
+
+
+INVALID = {
+    r"data must be finite.*data\[1\] is nan": lambda: gkm.fit(MEANS, [1, np.nan, 3]),
+    r"data\[0\] is inf": lambda: gkm.fit(MEANS, [np.inf, 1, 3]),
+    r"data\[2\] is nan": lambda: gkm.fit(MEANS, np.ma.array([1, 2, 3], mask=[0, 0, 1])),
+    "missing|NaN": lambda: gkm.fit(MEANS, pd.Series([1, 2, pd.NA], dtype=object)),
+    "real numbers": lambda: gkm.fit(MEANS, ["1", "2"]),
+    "not complex": lambda: gkm.fit(MEANS, [1j, 2]),
+    "data is empty": lambda: gkm.fit(MEANS, []),
+    "fewer distinct values": lambda: gkm.fit(MEDOIDS, [2, 2, 2]),
+    "n = 1 rows": lambda: gkm.fit(MEANS, [2]),
+    "weight 0": lambda: gkm.fit(MEANS, gkm.Sample([1, 1, 5], [1, 1, 0])),
+    r"shape \(R, n\)": lambda: gkm.fit_batch(MEANS, np.ones(5)),
+    "method must be": lambda: gkm.fit(F, MEANS),
+    "scale must be positive, but is -1": lambda: gkm.Normal(0, -1),
+    "loc must be finite": lambda: gkm.StudentT(3, np.nan),
+    "df must be positive": lambda: gkm.StudentT(0),
+    "sdlog must be positive": lambda: gkm.LogNormal(0, 0),
+    "delta must be positive": lambda: penalties.Huber(-1),
+    "weights must be non-negative": lambda: gkm.Mixture(F.components, [1.5, -0.5]),
+    "sum of weights must be 1": lambda: gkm.Mixture(F.components, [1, 1]),
+    "each of the 2 components": lambda: gkm.Mixture(F.components, [1]),
+    r"weights\[0\] is -1": lambda: gkm.Sample([1, 2], [-1, 1]),
+    "weights are all 0": lambda: gkm.Sample([1, 2], [0, 0]),
+    "groups must be a whole number": lambda: gkm.Sample([1, 2], groups=[0.5, 1]),
+    r"eps must be in \[0, 1\]": lambda: gkm.contaminate(F, 1.0, 1.5),
+    "x must be finite": lambda: gkm.contaminate(F, np.inf, 0.1),
+    "group 2 does not exist": lambda: gkm.contaminate(F, 1.0, 0.1, group=2),
+    "group -1 does not exist": lambda: gkm.influence(centers(MEANS), F, 1.0, group=-1),
+    r"q must be in \[0, 1\]": lambda: F.quantile(1.1),
+    "point masses": lambda: gkm.contaminate(F, 1.0, 0.1).pdf(0.0),
+    "no finite mean": lambda: gkm.fit(MEANS, gkm.StudentT(2)),
+    "objective.*no finite mean": lambda: gkm.objective(MEDOIDS, [0, 1], gkm.StudentT(1)),
+    "expectation.*no finite mean": lambda: gkm.StudentT(1).expect(lambda x: x),
+    "non-decreasing": lambda: gkm.fit(gkm.GeneralizedKMeans(2, jnp.sin), F),
+    "penalty must be a function": lambda: gkm.GeneralizedKMeans(2, penalties.Absolute),
+    "k = 2 centres": lambda: gkm.objective(MEANS, [0, 1, 2], F),
+    "belongs to no group": lambda: gkm.influence(training_error(MEANS), F, 1.0),
+    "rows in no group": lambda: gkm.error_rate([0, 1], gkm.Sample([0, 1])),
+    "in order with 3 groups": lambda: gkm.error_rate([0, 1], gkm.Sample([0, 1], groups=[1, 2])),
+    "match must be": lambda: gkm.error_rate([0, 1], F, match="nearest"),
+    "increasing order": lambda: gkm.rules.Cutoffs([1, 0]),
+    "order must be 1 or 2": lambda: gkm.influence(centers(MEANS), F, 1.0, order=3),
+    "no finite derivative": lambda: gkm.influence(lambda G: G.expect(jnp.log), gkm.LogNormal(), -1),
+    "first weight must be 1/2": lambda: analytic.optimal_cutoff(normals(0.3)),
+    "formula gives 1 numbers": lambda: gkm.check_influence(centers(MEANS), np.sin, F, [1.0]),
+    "there is no outlier": lambda: gkm.Scenario(F, eps=0.1),
+    "design must be": lambda: gkm.Scenario(F, design="paired"),
+    "which has only 50": lambda: study(gkm.Scenario(F, 4.0, 0.6, design="fixed")),
+    "rounds to no outlier": lambda: study(gkm.Scenario(F, 4.0, 0.001, design="fixed")),
+    "must be a Scenario": lambda: study(F),
+    "dtype must be": lambda: study(gkm.Scenario(F), dtype=int),
+    "must be one number": lambda: study(gkm.Scenario(F), statistics={"t": lambda f, _: f.centers}),
+    "key must be": lambda: F.sample(0, 10),
+}
+
+UNSUPPORTED = {
+    "only k = 2": lambda: gkm.fit(gkm.GeneralizedKMeans(3), F),
+    "trimming": lambda: gkm.GeneralizedKMeans(2, alpha=0.1),
+    "2 columns": lambda: gkm.fit(MEANS, np.ones((5, 2))),
+    "2 coordinates": lambda: gkm.Normal([0, 0], 1),
+    "Squared": lambda: gkm.fit(gkm.GeneralizedKMeans(2, penalties.Huber(1)), [1, 2, 3]),
+    "Absolute": lambda: study(gkm.Scenario(F), method=gkm.GeneralizedKMeans(2, jnp.log1p)),
+    "init": lambda: gkm.fit(MEANS, [1, 2, 3], init=[1, 2]),
+}
+
+
+@pytest.mark.parametrize("message", INVALID)
+def test_invalid(message):
+    with pytest.raises(ValueError, match=message):
+        INVALID[message]()
+
+
+@pytest.mark.parametrize("message", UNSUPPORTED)
+def test_unsupported(message):
+    with pytest.raises(NotImplementedError, match=message):
+        UNSUPPORTED[message]()
