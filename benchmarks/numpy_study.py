@@ -76,7 +76,9 @@ def cutoffs(x, ordered, sums, gain, spare):
     between *= 0.5
     for first in (1, 2):
         out = gain[:, first - 1 :: 2]
-        terms = [(between if j % 2 else sums)[:, j // 2 :][:, : out.shape[1]] for j in (first, n + first)]
+        terms = [
+            (between if j % 2 else sums)[:, j // 2 :][:, : out.shape[1]] for j in (first, n + first)
+        ]
         np.add(*terms, out=out)
     gain -= left
     m = gain.argmax(axis=1) + 1

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgkm._numerics.checks import as_positive
-from jaxgkm._numerics.precision import precise, working_dtype
 from jaxgkm._numerics.derivatives import derivative, implicit_roots
+from jaxgkm._numerics.precision import precise, working_dtype
 from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.staging import ScalarFunction, Staged, switch_gaps
 

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.derivatives import implicit_roots
 from jaxgkm._numerics.precision import compiled, concrete, is_traced, machine_epsilon, precise
 from jaxgkm._numerics.quadrature import Mesh
-from jaxgkm._numerics.derivatives import implicit_roots
 from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.sorting import sort
 from jaxgkm._numerics.status import nan_where
@@ -46,8 +46,11 @@ def midpoints(centers: Float[Array, "k *batch"]) -> Float[Array, "k-1 *batch"]:
     """The cut-offs between sorted centres."""
     left, right = centers[:-1], centers[1:]
     middle = left / 2 + right / 2
-    # Between adjacent floats the midpoint may round up, and would take the right centre along.
-    return middle - jax.lax.stop_gradient(jnp.where(middle == right, middle - left, 0.0))
+    # A point midway between two centres goes left, even after rounding in a change of units.
+    slack = 3 * 2.0**-52 * jnp.maximum(jnp.abs(left), jnp.abs(right))
+    # Between nearly equal centres that would take the right one along.
+    nudge = jnp.where(middle + slack < right, slack, left - middle)
+    return middle + jax.lax.stop_gradient(nudge)
 
 
 def interval_index(cutoffs: Float[Array, "c *batch"], x: Array) -> Int[Array, "..."]:
@@ -133,7 +136,9 @@ def bayes_rule(F: Distribution) -> Cutoffs:
     if np.isnan(known).any():
         raise ValueError("the groups' densities cross too often to find the Bayes rule")
     used = np.flatnonzero(np.isfinite(known) & (winners[1:] != winners[:-1]))
-    return Cutoffs((cutoffs if is_traced(cutoffs) else known)[used], winners[np.append(0, used + 1)])
+    return Cutoffs(
+        (cutoffs if is_traced(cutoffs) else known)[used], winners[np.append(0, used + 1)]
+    )
 
 
 @compiled
@@ -172,7 +177,9 @@ def _crossings(first: Measure, second: Measure) -> tuple[Float[Array, " c"], Boo
     room = 2 * both.weights.size + 2
     (cells,) = jnp.nonzero(flips, size=room, fill_value=0)
     found = jnp.arange(room) < flips.sum()
-    roots = bisect(lambda x: lead(x) == signs[cells + 1], grid[last_decided[cells]], grid[cells + 1])
+    roots = bisect(
+        lambda x: lead(x) == signs[cells + 1], grid[last_decided[cells]], grid[cells + 1]
+    )
 
     def equations(x: Array) -> Array:
         # Where the densities underflow or one support ends, a cut-off has no effect on any error.

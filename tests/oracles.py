@@ -38,7 +38,9 @@ def expectation(F, f, breaks=()):
         low, high = law.support()
         inner = np.clip([*breaks, *law.ppf([1e-4, 0.5, 1 - 1e-4])], low, high)
         ends = np.unique([low, *inner, high])
-        pieces = integrate.tanhsinh(lambda y, d=law: f(y) * d.pdf(y), ends[:-1], ends[1:], rtol=1e-13)
+        pieces = integrate.tanhsinh(
+            lambda y, d=law: f(y) * d.pdf(y), ends[:-1], ends[1:], rtol=1e-13
+        )
         total += weight * pieces.integral.sum()
     return total
 
@@ -51,7 +53,9 @@ def objective(F, omega, t, kinks=()):
 def rough_optimum(F, omega):
     """The best of many Nelder–Mead runs on a fine grid of quantiles, started at atoms too."""
     levels = (np.arange(1500) + 0.5) / 1500
-    parts = [(w, np.array([law]) if np.isscalar(law) else law.ppf(levels)) for w, law in scipy_parts(F)]
+    parts = [
+        (w, np.array([law]) if np.isscalar(law) else law.ppf(levels)) for w, law in scipy_parts(F)
+    ]
     x = np.concatenate([points for _, points in parts])
     weights = np.concatenate([np.full(len(points), w / len(points)) for w, points in parts])
     sites = np.unique(np.concatenate([np.quantile(points, [0.2, 0.8]) for _, points in parts]))

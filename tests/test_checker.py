@@ -21,7 +21,9 @@ def test_passes_the_centres_and_the_test_error(method, F, order):
         (centers(method), analytic.center_influence),
         (error_on(F, method), analytic.test_error_influence),
     ]:
-        report = gkm.check_influence(functional, partial(formula, method, F, order=order), F, X, order)
+        report = gkm.check_influence(
+            functional, partial(formula, method, F, order=order), F, X, order
+        )
         assert report.passed, report
         assert report.mean_is_zero is (True if order == 1 else None)
 
@@ -51,7 +53,9 @@ def test_finds_the_jumps_and_forgives_points_on_them():
     t = gkm.fit(MEDOIDS, F).centers[:, 0]
     jumps = [t[0], t.mean(), t[1]]
     x = np.array([*X, *jumps, t[0] + 1e-7])
-    report = gkm.check_influence(centers(MEDOIDS), partial(analytic.center_influence, MEDOIDS, F), F, x)
+    report = gkm.check_influence(
+        centers(MEDOIDS), partial(analytic.center_influence, MEDOIDS, F), F, x
+    )
     assert report.passed, report
     assert_allclose(report.jumps, jumps, atol=1e-9)
     assert set(jumps) <= set(report.skipped)

@@ -14,7 +14,9 @@ import jaxgkm as gkm
 both_methods = pytest.mark.parametrize("method", [MEANS, MEDOIDS], ids=["means", "medoids"])
 HARD_CASES = [
     case
-    for case in json.loads((Path(__file__).parent / "reference/hard_inputs.json").read_text())["cases"]
+    for case in json.loads((Path(__file__).parent / "reference/hard_inputs.json").read_text())[
+        "cases"
+    ]
     if case["method"] in ("kmeans", "kmedians")
     and case["params"].keys() <= {"k", "metric"}
     and (case["params"]["k"], case["shape"][1:]) == (2, [1])
@@ -40,7 +42,9 @@ def test_equals_brute_force(method, n):
             fit = gkm.fit(method, gkm.Sample(x, w))
             distances = abs(x[:, None] - fit.centers.T)
             assert_allclose(fit.objective, oracles.least_cost(x, power, w), atol=1e-14)
-            assert_allclose(fit.objective, np.average(distances.min(1) ** power, weights=w), atol=1e-14)
+            assert_allclose(
+                fit.objective, np.average(distances.min(1) ** power, weights=w), atol=1e-14
+            )
             assert_allclose(distances[np.arange(n), fit.labels], distances.min(1), atol=1e-14)
 
 
@@ -50,7 +54,9 @@ def test_a_larger_sample_equals_the_best_split(method):
     x = np.random.default_rng(0).standard_t(3, (5, 777))
     for row, centers in zip(np.sort(x), gkm.fit_batch(method, x).centers[..., 0], strict=True):
         splits = (np.split(row, [size]) for size in range(1, len(row)))
-        best = min(splits, key=lambda parts: sum((abs(p - location(p)) ** power).sum() for p in parts))
+        best = min(
+            splits, key=lambda parts: sum((abs(p - location(p)) ** power).sum() for p in parts)
+        )
         assert_allclose(centers, [location(part) for part in best], 1e-12)
 
 
@@ -61,7 +67,9 @@ def test_weights_act_as_repeated_rows_at_any_scale(method):
         weights = 1 + rng.multinomial(6, np.ones(6) / 6)
         expected = gkm.fit(method, np.repeat(x, weights)).centers
         for factor in 1, 0.1, 1e-200, 1e200:
-            assert_allclose(gkm.fit(method, gkm.Sample(x, factor * weights)).centers, expected, atol=1e-13)
+            assert_allclose(
+                gkm.fit(method, gkm.Sample(x, factor * weights)).centers, expected, atol=1e-13
+            )
 
 
 @both_methods
@@ -130,7 +138,9 @@ def test_a_bad_replicate_fails_alone(method):
 def test_gradients_reach_the_rows(method):
     x = np.array([0.3, 5.0, 0.1, 6.0, 0.9], np.float32)
     expected = [1 / 3, 0, 1 / 3, 0, 1 / 3] if method is MEANS else [1, 0, 0, 0, 0]
-    assert_allclose(jax.jit(jax.grad(lambda x: gkm.fit(method, x).centers[0, 0]))(x), expected, 1e-6)
+    assert_allclose(
+        jax.jit(jax.grad(lambda x: gkm.fit(method, x).centers[0, 0]))(x), expected, 1e-6
+    )
 
 
 def test_a_contaminated_sample_is_a_weighted_one():

@@ -12,7 +12,10 @@ from scipy import stats
 import jaxgkm as gkm
 
 NESTED = gkm.Mixture(
-    [gkm.Mixture([gkm.Normal(-3, 0.01), gkm.StudentT(5, 0, 2)], [0.2, 0.8]), gkm.LogNormal(0, 1, 1)],
+    [
+        gkm.Mixture([gkm.Normal(-3, 0.01), gkm.StudentT(5, 0, 2)], [0.2, 0.8]),
+        gkm.LogNormal(0, 1, 1),
+    ],
     [0.4, 0.6],
 )
 SMOOTH = {
@@ -43,7 +46,10 @@ class TestEveryDistribution:
         assert (oracles.cdf(F, x - 1e-9) < q).all()
 
     def test_expect(self, F):
-        for f, breaks in [(lambda x: x**2, []), (lambda x: abs(x - 0.7) ** 0.5 * (x > -1), [-1, 0.7])]:
+        for f, breaks in [
+            (lambda x: x**2, []),
+            (lambda x: abs(x - 0.7) ** 0.5 * (x > -1), [-1, 0.7]),
+        ]:
             assert_allclose(F.expect(f, breaks), oracles.expectation(F, f, breaks), rtol=1e-9)
 
     def test_sample_follows_the_cdf(self, F):
@@ -60,7 +66,9 @@ def test_density(F):
 
 def test_samples_carry_their_groups():
     F = gkm.Mixture([gkm.Mixture([gkm.Normal(-90), gkm.Normal(90)]), gkm.Normal(0)], [0.3, 0.7])
-    sample = gkm.contaminate(gkm.contaminate(F, 20.0, 0.1, 1), -20.0, 0.1).sample(jax.random.key(0), 20_000)
+    sample = gkm.contaminate(gkm.contaminate(F, 20.0, 0.1, 1), -20.0, 0.1).sample(
+        jax.random.key(0), 20_000
+    )
     assert_array_equal(sample.groups, np.select([abs(sample.x) > 50, sample.x == -20], [0, -1], 1))
     assert_allclose((sample.groups == 0).mean(), 0.3 * 0.81, atol=0.012)
 
@@ -68,7 +76,9 @@ def test_samples_carry_their_groups():
 def test_quantile_edges():
     assert_array_equal(gkm.Normal().quantile([0, 1]), [-np.inf, np.inf])
     assert_array_equal(gkm.LogNormal(shift=2).quantile([0, 1]), [2, np.inf])
-    assert_allclose(gkm.Normal().quantile([1e-200, 1 - 2**-50]), stats.norm.ppf([1e-200, 1 - 2**-50]))
+    assert_allclose(
+        gkm.Normal().quantile([1e-200, 1 - 2**-50]), stats.norm.ppf([1e-200, 1 - 2**-50])
+    )
     assert abs(normals(delta=40).quantile(0.5)) < 1e-12
 
 

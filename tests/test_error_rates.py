@@ -17,7 +17,9 @@ def test_closed_form_and_its_derivatives():
     assert_allclose(error(0.2), 0.3 * stats.norm.sf(1.2) + 0.7 * stats.norm.cdf(-0.8), 1e-14)
     with jax.enable_x64(True):
         assert_allclose(jax.grad(error)(0.2), oracles.derivative(error, 0.2, 1e-3), 1e-9)
-        assert_allclose(jax.hessian(error)(0.2), oracles.derivative(jax.grad(error), 0.2, 1e-3), 1e-9)
+        assert_allclose(
+            jax.hessian(error)(0.2), oracles.derivative(jax.grad(error), 0.2, 1e-3), 1e-9
+        )
 
 
 def test_a_tiny_error_keeps_its_digits():
@@ -60,7 +62,11 @@ def test_a_point_on_the_cutoff_goes_left():
         ([gkm.Normal(0, 1), gkm.Normal(0, 1)], [0.4, 0.6], [1]),
         ([gkm.Normal(5, 1e-3), gkm.Normal(0, 10)], [0.01, 0.99], [1, 0, 1]),
         ([gkm.Normal(3), gkm.Normal(-3), gkm.Normal(0)], [0.3, 0.3, 0.4], [1, 2, 0]),
-        ([gkm.Mixture([gkm.Normal(-4), gkm.Normal(4)]), gkm.StudentT(2)], [0.5, 0.5], [1, 0, 1, 0, 1]),
+        (
+            [gkm.Mixture([gkm.Normal(-4), gkm.Normal(4)]), gkm.StudentT(2)],
+            [0.5, 0.5],
+            [1, 0, 1, 0, 1],
+        ),
         ([gkm.LogNormal(0, 0.5, 2), gkm.LogNormal(0, 0.5)], [0.5, 0.5], [1, 0]),
     ],
 )

@@ -41,7 +41,12 @@ def test_a_penalty_of_the_user_s_own():
 
 @pytest.mark.parametrize(
     "penalty",
-    [penalties.Absolute(), penalties.Tukey(3), penalties.Power(0.7), lambda r: jnp.minimum(r**2, 6.0)],
+    [
+        penalties.Absolute(),
+        penalties.Tukey(3),
+        penalties.Power(0.7),
+        lambda r: jnp.minimum(r**2, 6.0),
+    ],
     ids=["absolute", "tukey", "concave", "capped"],
 )
 def test_both_orders_equal_the_formulas(penalty):
@@ -73,7 +78,9 @@ def test_at_a_model_with_a_centre_on_an_atom(method, x, eps):
 
 def test_a_remote_model():
     result = gkm.influence(training_error(MEDOIDS), normals(0.3, shift=1e8), 1e8 + X, group=0)
-    assert_allclose(result, analytic.training_error_influence(MEDOIDS, normals(0.3), X, 0), atol=1e-6)
+    assert_allclose(
+        result, analytic.training_error_influence(MEDOIDS, normals(0.3), X, 0), atol=1e-6
+    )
 
 
 def test_the_search_runs_once_for_a_long_curve(monkeypatch):

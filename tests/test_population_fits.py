@@ -40,7 +40,9 @@ def test_no_general_optimiser_does_better(name):
         assert fit.objective <= rival * (1 + 1e-9)
 
 
-@pytest.mark.parametrize(("method", "before", "after"), [(MEANS, 12.9, 13.1), (MEDOIDS, 52.4, 52.6)])
+@pytest.mark.parametrize(
+    ("method", "before", "after"), [(MEANS, 12.9, 13.1), (MEDOIDS, 52.4, 52.6)]
+)
 def test_breakdown_comes_where_it_should(method, before, after):
     assert gkm.fit(method, gkm.contaminate(normals(), before, 0.01)).centers[1, 0] < 2
     assert gkm.fit(method, gkm.contaminate(normals(), after, 0.01)).centers[1, 0] > 12
@@ -100,7 +102,9 @@ def test_shifting_and_rescaling_carry_through(method, shift, scale):
 def test_a_function_with_a_kink_equals_the_built_in_penalty():
     mine = gkm.GeneralizedKMeans(2, lambda r: optax.huber_loss(r, delta=0.8))
     built_in = gkm.GeneralizedKMeans(2, penalties.Huber(0.8))
-    assert_allclose(gkm.fit(mine, normals(0.3)).centers, gkm.fit(built_in, normals(0.3)).centers, 1e-12)
+    assert_allclose(
+        gkm.fit(mine, normals(0.3)).centers, gkm.fit(built_in, normals(0.3)).centers, 1e-12
+    )
 
 
 def test_init_runs_once_and_keeps_its_order():

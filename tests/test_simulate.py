@@ -29,7 +29,9 @@ def rows(scenario, n, replicates):
 
 
 def test_a_study_equals_fitting_and_scoring_its_samples():
-    scenario = gkm.Scenario(normals(0.4, 3.0, shift=20.0), 17.0, 0.1, design="fixed", test=normals(0.6, shift=20.0))
+    scenario = gkm.Scenario(
+        normals(0.4, 3.0, shift=20.0), 17.0, 0.1, design="fixed", test=normals(0.6, shift=20.0)
+    )
     x, groups = rows(scenario, 11, 40)
     for method, (training, tested) in zip(METHODS.values(), values(scenario, 11, 40), strict=True):
         fits = gkm.fit_batch(method, x)
@@ -51,13 +53,17 @@ def test_the_iid_design_draws_independent_rows_from_the_contaminated_law():
     x, groups = rows(gkm.Scenario(F, H, 0.1, group=0), 5, 20_000)
     laws = gkm.Mixture([first, H], [0.36 / 0.46, 0.1 / 0.46]), F.components[1]
     for group, law in enumerate(laws):
-        assert stats.kstest(x[groups == group], lambda y, law=law: oracles.cdf(law, y)).pvalue > 0.001
+        assert (
+            stats.kstest(x[groups == group], lambda y, law=law: oracles.cdf(law, y)).pvalue > 0.001
+        )
     assert stats.binomtest((groups == 0).sum(), groups.size, 0.46).pvalue > 0.001
     assert abs(stats.spearmanr(x).statistic - np.eye(5)).max() < 0.03
 
 
 def test_the_fast_normal_quantile_reaches_the_far_tails():
-    tail = np.concatenate([np.geomspace(2.0**-32, 1, 9999), -np.linspace(1e-4, 1, 9999)]).astype("f4")
+    tail = np.concatenate([np.geomspace(2.0**-32, 1, 9999), -np.linspace(1e-4, 1, 9999)]).astype(
+        "f4"
+    )
     exact = np.sign(tail) * stats.norm.isf(abs(tail).astype(float) / 2)
     assert_allclose(jax.jit(normal_deviate)(tail), exact, atol=2e-6)
 
@@ -81,7 +87,12 @@ def test_summaries_across_blocks_equal_numpy_s(monkeypatch):
 
     table = study.to_pandas()
     assert list(table) == ["scenario", "method", "statistic", "mean", "se", "n_failed"]
-    assert table.iloc[1].tolist() == ["s", "means", "test_error", *study["s", "means", "test_error"]]
+    assert table.iloc[1].tolist() == [
+        "s",
+        "means",
+        "test_error",
+        *study["s", "means", "test_error"],
+    ]
     assert study.differences()["mean"][1] == -paired.mean
     assert str(study["s", "medoids", "test_error"]) in str(study).splitlines()[-1]
 
@@ -93,9 +104,13 @@ def test_remote_models_and_extreme_outliers_lose_nothing(dtype):
     assert_allclose(far, near, atol=1e-6)
 
     def left_centers(scenario):
-        return values(scenario, dtype=dtype, statistics={"left": lambda fit, _: fit.centers[0]})[:, 2]
+        return values(scenario, dtype=dtype, statistics={"left": lambda fit, _: fit.centers[0]})[
+            :, 2
+        ]
 
-    broken = [left_centers(gkm.Scenario(normals(), x, 0.1, design="fixed")) for x in (1e3, 1e12, 1e200)]
+    broken = [
+        left_centers(gkm.Scenario(normals(), x, 0.1, design="fixed")) for x in (1e3, 1e12, 1e200)
+    ]
     assert_allclose(broken[1:], [broken[0]] * 2, atol=1e-6)
     apart = [gkm.Scenario(normals(delta=d, shift=d / 2)) for d in (100, 1e9)]
     assert_allclose(*map(left_centers, apart), atol=1e-6)

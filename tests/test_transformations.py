@@ -35,12 +35,24 @@ def test_results_are_float64_numpy_arrays_with_x64_off():
 
 def test_float32_stays_float32():
     x = X.astype(np.float32)
-    results = normals().cdf(x), gkm.fit(MEANS, x).centers, gkm.influence(centers(MEANS), normals(), x)
+    results = (
+        normals().cdf(x),
+        gkm.fit(MEANS, x).centers,
+        gkm.influence(centers(MEANS), normals(), x),
+    )
     assert {result.dtype for result in results} == {np.dtype(np.float32)}
 
 
 def test_concrete_data_keeps_its_digits_inside_a_caller_s_jit():
     assert jax.jit(lambda y: y * np.ptp(gkm.fit(MEANS, ROWS).centers))(1.0) == 3.875
+
+
+def test_one_array_serves_both_precisions():
+    F = normals(0.3)
+    inside = jax.jit(lambda y: y * ROWS + jnp.sum(y * F.weights))
+    inside(1.0)
+    assert np.ptp(gkm.fit(MEANS, ROWS).centers) == 3.875
+    assert_allclose(gkm.influence(lambda G: G.cdf(0.0), F, 1.0), -oracles.cdf(F, 0.0), 1e-14)
 
 
 def test_importing_changes_no_setting_and_loads_no_extra():

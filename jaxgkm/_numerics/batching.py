@@ -90,7 +90,9 @@ def map_chunks(
         parts = _outer_loop(leaves, _aligned(rows[start : start + size], size), kernel, form, size)
         with allocating:
             if not wholes:
-                wholes.append(jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), parts))
+                wholes.append(
+                    jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), parts)
+                )
         for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(parts), strict=True):
             whole[start : start + size] = np.asarray(part)[: count - start]
 
@@ -105,7 +107,9 @@ def _aligned(rows: np.ndarray, length: int) -> np.ndarray:
     """
     size = length * rows[0].nbytes
     memory = np.empty(size + 64, np.uint8)
-    copy = memory[-memory.ctypes.data % 64 :][:size].view(rows.dtype).reshape(length, *rows.shape[1:])
+    copy = (
+        memory[-memory.ctypes.data % 64 :][:size].view(rows.dtype).reshape(length, *rows.shape[1:])
+    )
     copy[: len(rows)], copy[len(rows) :] = rows, rows[-1]
     return copy
 

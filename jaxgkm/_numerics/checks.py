@@ -28,7 +28,8 @@ def as_real(name: str, value: Any) -> Any:
         array = array.astype(np.float32)
     if np.ma.is_masked(value):
         array = np.where(np.ma.getmaskarray(value), np.nan, array)
-    return array
+    # A new view, for the reason given in `prepared`.
+    return array if traced else array.view()
 
 
 def require(name: str, value: Any, holds: Callable[[Any], Any], expected: str) -> Any:

@@ -51,7 +51,8 @@ def implicit_roots(
 
 
 def _solve_coupled(equation: Staged, root: Array, change: Array) -> Array:
-    return jnp.linalg.solve(jax.jacfwd(equation)(root), change)
+    # One inverse serves a whole batch of changes.
+    return (jnp.linalg.inv(jax.jacfwd(equation)(root)) * change[None]).sum(axis=1)
 
 
 def _solve_separate(equations: Staged, roots: Array, change: Array) -> Array:
@@ -93,5 +94,7 @@ def _(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
         terms.append(by_jacobian(drift, x))
     if not isinstance(x_dot, SymbolicZero):
         jacobian = by_jacobian(jax.jacfwd(function), x)
-        terms.append(jax.tree.map(lambda j: jnp.tensordot(j, x_dot, 1, precision="highest"), jacobian))
+        terms.append(
+            jax.tree.map(lambda j: jnp.tensordot(j, x_dot, 1, precision="highest"), jacobian)
+        )
     return _call(function, x), jax.tree.map(lambda *parts: sum(parts), *terms)

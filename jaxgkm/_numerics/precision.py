@@ -115,7 +115,8 @@ def prepared(tree: T) -> T:
             return leaf
         if isinstance(leaf, jax.Array):
             return leaf if leaf.dtype == dtype and not leaf.weak_type else leaf.astype(dtype)
-        return np.asarray(leaf, dtype)
+        # A new view: JAX 0.10 remembers an array object in the first precision that it met it in.
+        return np.asarray(leaf, dtype).view()
 
     tree = jax.tree.map(lambda n: n.staged() if _is_function(n) else n, tree, is_leaf=_is_function)
     return jax.tree.map(cast, tree)

@@ -83,7 +83,9 @@ def first_maximum(values: Float[Array, "n batch"], rtol: float) -> Int[Array, " 
     best = levels.pop()
     threshold, index = best - rtol * jnp.abs(best), jnp.zeros(best.shape, np.int32)
     for level in reversed(levels):
-        rows = jnp.minimum(_FOLD * index + np.arange(_FOLD, dtype=np.int32)[:, None], len(level) - 1)
+        rows = jnp.minimum(
+            _FOLD * index + np.arange(_FOLD, dtype=np.int32)[:, None], len(level) - 1
+        )
         reached = jnp.take_along_axis(level, rows, axis=0, mode="clip") >= threshold
         index = materialized(jnp.where(reached, rows, rows[-1:]).min(axis=0, keepdims=True))
     return index[0]

@@ -80,6 +80,8 @@ def report_batch(status: ArrayLike) -> None:
     known = concrete(status)
     if known is not None and known.any():
         codes, counts = np.unique(known[known != 0], return_counts=True)
-        causes = "; ".join(f"in {n}, {Status(c).message}" for c, n in zip(codes, counts, strict=True))
+        causes = "; ".join(
+            f"in {n}, {Status(c).message}" for c, n in zip(codes, counts, strict=True)
+        )
         message = f"{counts.sum()} of {known.size} replicates failed: {causes}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)

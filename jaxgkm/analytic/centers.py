@@ -89,7 +89,9 @@ def _terms(penalty: Penalty, F: Distribution, centers: Array, x: Array) -> Terms
 
     # The second derivative of ψ along the first-order motion of the centres.
     cutoff_rate, tau_rate = first.mean(axis=1, keepdims=True), jnp.diff(first, axis=1) / 2
-    edge = penalty.curvature(tau) * f * tau_rate + penalty.slope(tau) * f_slope * (cutoff_rate + first)
+    edge = penalty.curvature(tau) * f * tau_rate + penalty.slope(tau) * f_slope * (
+        cutoff_rate + first
+    )
     bend = np.array([[1, -1]]) * edge * tau_rate + by_bend[None] * first**2
     omega_slope = derivative(lambda y: criterion.score(t, y))(points)
     second = solve(2 * omega + 2 * omega_slope * first - bend)

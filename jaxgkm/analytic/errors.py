@@ -81,7 +81,9 @@ def _with_groups(F: Distribution) -> Distribution:
 def _error(F: Distribution, cutoff: Array) -> Array:
     measures = [F._measure(group) for group in range(2)]
     priors = jnp.stack([measure.total for measure in measures])
-    below = jnp.stack([sum(measure.cumulative(cutoff.size)(cutoff.ravel())) for measure in measures])
+    below = jnp.stack(
+        [sum(measure.cumulative(cutoff.size)(cutoff.ravel())) for measure in measures]
+    )
     left, right = groups_in_order(F, 2)
     return (priors[left] - below[left] + below[right]).reshape(cutoff.shape)
 

@@ -11,7 +11,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.precision import compiled, concrete, detached, is_traced, precise, prepared, working_dtype
+from jaxgkm._numerics.precision import (
+    compiled,
+    concrete,
+    detached,
+    is_traced,
+    precise,
+    prepared,
+    working_dtype,
+)
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.staging import ScalarFunction, Staged
 from jaxgkm._numerics.status import failed, nan_where, report
@@ -49,6 +57,12 @@ class Distribution(eqx.Module):
     def _is_perturbed(self) -> bool:
         """Whether it holds the infinitesimal contamination that `influence` adds."""
         return any(child._is_perturbed for child in self._children)
+
+    def _anchored(self, root: Array) -> Array:
+        """A root of the unperturbed law, made ready to take this law's derivatives."""
+        for child in self._children:
+            root = child._anchored(root)
+        return root
 
     def _unperturbed(self) -> "Distribution":
         """The law without that contamination: equal to it in value, but free of ε and x."""
@@ -208,7 +222,11 @@ def _find_quantile(F: Distribution, q: Array) -> Array:
 @compiled
 def _quantile(F: Distribution, q: Array, x: Array) -> Array:
     pinned, pins = F._unperturbed()._measure().follow_atoms(x)
-    return F._measure().differentiable_quantiles(q.ravel(), x, pinned, pins).reshape(q.shape)
+    return (
+        F._measure()
+        .differentiable_quantiles(q.ravel(), F._anchored(x), pinned, pins)
+        .reshape(q.shape)
+    )
 
 
 def _expectation(F: Distribution, f: Staged, breaks: list[Array]) -> tuple:
@@ -232,5 +250,7 @@ def _sample(F: Distribution, key: PRNGKeyArray, *, n: int) -> Sample:
     coarse, fine, other = jax.random.bits(key, (3, n), np.uint32)
     strata = [F._measure(group) for group in range(NO_GROUP, F.n_groups)]
     labels = jnp.arange(NO_GROUP, F.n_groups, dtype=np.int32)
-    x, groups = draw(strata, labels, uniform(coarse, uniform(fine)), uniform(other), working_dtype())
+    x, groups = draw(
+        strata, labels, uniform(coarse, uniform(fine)), uniform(other), working_dtype()
+    )
     return Sample(x, groups=groups, n_groups=F.n_groups)

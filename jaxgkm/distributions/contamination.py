@@ -3,7 +3,7 @@
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxgkm._numerics import checks
 from jaxgkm.distributions.base import NO_GROUP, Distribution, Sample, require_distribution
@@ -11,13 +11,12 @@ from jaxgkm.distributions.measure import Measure
 
 
 class Contaminated(Distribution):
-    """What `contaminate` returns. It is `infinitesimal` when `influence` made it, with ε = 0."""
+    """What `contaminate` returns."""
 
     clean: Distribution
     outliers: Distribution
     eps: Float[ArrayLike, ""]
     group: int = eqx.field(static=True)
-    infinitesimal: bool = eqx.field(static=True, default=False)
 
     @property
     def n_groups(self) -> int:
@@ -27,14 +26,9 @@ class Contaminated(Distribution):
     def _children(self) -> tuple[Distribution, ...]:
         return self.clean, self.outliers
 
-    @property
-    def _is_perturbed(self) -> bool:
-        return self.infinitesimal or super()._is_perturbed
-
     def _unperturbed(self) -> Distribution:
-        if self.infinitesimal:
-            return self.clean._unperturbed()
-        return Contaminated(*(F._unperturbed() for F in self._children), self.eps, self.group)
+        clean, outliers = self.clean._unperturbed(), self.outliers._unperturbed()
+        return Contaminated(clean, outliers, self.eps, self.group)
 
     def _uncontaminated(self) -> Distribution:
         return self.clean._uncontaminated()
@@ -44,6 +38,27 @@ class Contaminated(Distribution):
         if group in (None, self.group):
             terms.append((self.eps, self.outliers._measure()))
         return Measure.mix(terms)
+
+
+class Perturbed(Contaminated):
+    """A point of mass ε = 0, in which `influence` differentiates. No optimum depends on it."""
+
+    outliers: Sample
+    # Whether a caller may differentiate the influence function in turn.
+    transformed: bool = eqx.field(static=True)
+
+    @property
+    def _is_perturbed(self) -> bool:
+        return True
+
+    def _unperturbed(self) -> Distribution:
+        return self.clean._unperturbed()
+
+    def _anchored(self, root: Array) -> Array:
+        # A root that stays outside the batch over x saves m quadratures. But JAX cannot then
+        # differentiate that batch again, since the root's tangent would be inside it.
+        root = self.clean._anchored(root)
+        return root + 0 * self.outliers.x[0] if self.transformed else root
 
 
 def as_group(F: Distribution, group: int | None) -> int:

@@ -18,7 +18,9 @@ from jaxgkm.distributions.measure import Measure
 _FEW = 12
 
 
-def uniform(words: UInt32[Array, "*batch"], fraction: Array | float = 0.5) -> Float[Array, "*batch"]:
+def uniform(
+    words: UInt32[Array, "*batch"], fraction: Array | float = 0.5
+) -> Float[Array, "*batch"]:
     """Uniform numbers in (0, 1) from 32 random bits each, plus any finer `fraction`."""
     return (words.astype(working_dtype()) + fraction) / 2.0**32
 
@@ -75,7 +77,9 @@ def draw(
         # Other kinds' entries are never used, but must be valid parameters.
         own = iter(columns)
         filler = columns[0][0]
-        parts = [next(own) if type(law) is kind else jnp.full(w.shape, filler) for _, w, law in blocks]
+        parts = [
+            next(own) if type(law) is kind else jnp.full(w.shape, filler) for _, w, law in blocks
+        ]
         return entry(jnp.concatenate(parts))
 
     def per_component(values: list) -> np.ndarray:
@@ -83,7 +87,9 @@ def draw(
 
     x = None
     for kind in dict.fromkeys(type(law) for _, _, law in blocks):
-        law = jax.tree.map(partial(table, kind), *(law for _, _, law in blocks if type(law) is kind))
+        law = jax.tree.map(
+            partial(table, kind), *(law for _, _, law in blocks if type(law) is kind)
+        )
         draws = law if isinstance(law, jax.Array) else law._draw(tail, v.astype(standard))
         chosen = entry(jnp.asarray(per_component([type(law) is kind for _, _, law in blocks])))
         x = draws if x is None else jnp.where(chosen, draws, x)

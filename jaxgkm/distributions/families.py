@@ -18,8 +18,8 @@ from jaxgkm._numerics.quadrature import Mesh, panels
 from jaxgkm.distributions.base import Distribution
 from jaxgkm.distributions.measure import Measure
 
-_NORMAL_KNOTS = np.array([1.5, 3, 4.5, 6.5, 9, 12, 16, 24, 36])
-_STUDENT_KNOTS = np.array([0.3, 0.8, 1.4, 2, 2.6, 3.3, 4.5, 7, 12, 22, 42, 80, 130, 170])
+_NORMAL_KNOTS = (1.5, 3, 4.5, 6.5, 9, 12, 16, 24, 36)
+_STUDENT_KNOTS = (0.3, 0.8, 1.4, 2, 2.6, 3.3, 4.5, 7, 12, 22, 42, 80, 130, 170)
 # Beyond this, the incomplete beta function loses the eighth digit.
 _LARGEST_DF = 1e6
 
@@ -78,7 +78,7 @@ class Family(Distribution):
     def _knots(self) -> Array:
         """Panel ends for S, out to where its density is about to underflow."""
         reach = (1.85 * _log_of_largest()) ** 0.5
-        return _symmetric(jnp.asarray(_NORMAL_KNOTS[reach > _NORMAL_KNOTS]))
+        return _symmetric(jnp.array([knot for knot in _NORMAL_KNOTS if knot < reach]))
 
     def _draw(self, tail: Array, v: Array) -> Array:
         """A draw from `tail`, uniform on (−1, 1) and extreme near 0, and v, uniform on (0, 1)."""
@@ -232,7 +232,7 @@ def _student_knots(df: Any) -> Array:
     room = _log_of_largest()
     underflow = jnp.arcsinh(jnp.sqrt(df * jnp.expm1(jnp.minimum(1.7 / df, 0.8) * room)))
     reach = jax.lax.stop_gradient(jnp.minimum(underflow, 0.239 * room))
-    return _symmetric(jnp.minimum(_STUDENT_KNOTS, reach))
+    return _symmetric(jnp.minimum(jnp.array(_STUDENT_KNOTS), reach))
 
 
 @jax.custom_jvp

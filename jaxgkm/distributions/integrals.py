@@ -25,15 +25,22 @@ def smooth_nodes(
     measure: Measure, breaks: Array, cusps: Array, mesh: Mesh = _PLAIN
 ) -> tuple[Float[Array, " nodes"], Float[Array, " nodes"]]:
     """Nodes and weights for the part of the measure that has a density."""
-    x, weights = measure.each(lambda family: family._nodes(breaks, cusps, mesh))
-    return x.ravel(), (weights * measure.weights[:, None]).ravel()
+    x, weights = [], []
+    for shares, stack in measure.stacks:
+        nodes, masses = jax.vmap(lambda family: family._nodes(breaks, cusps, mesh))(stack)
+        x.append(nodes.ravel())
+        weights.append((shares[:, None] * masses).ravel())
+    return jnp.concatenate(x), jnp.concatenate(weights)
 
 
-def _weighted_sum(f: Integrand, x: Array, weights: Array) -> PyTree:
+def _weighted_sum(f: Integrand, x: Array, weights: Array, nodes: bool = True) -> PyTree:
     def total(values: Array) -> Array:
         w = weights.reshape(-1, *[1] * (values.ndim - 1))
-        # A weight of 0 may still have a derivative, so only 0 × ∞ is dropped.
-        return (w * jnp.where((w == 0) & ~jnp.isfinite(values), 0, values)).sum(axis=0)
+        if nodes:
+            # A panel of no width lies on a break, where f may be singular. Its weight still has a
+            # derivative, so only 0 × ∞ is dropped.
+            values = jnp.where((w == 0) & ~jnp.isfinite(values), 0, values)
+        return (w * values).sum(axis=0)
 
     return jax.tree.map(total, f(x))
 
@@ -43,7 +50,7 @@ def integrate(
 ) -> PyTree:
     """∫ f, where f is smooth but for the `breaks`, and may be singular at the `cusps` among them."""
     # Summed apart, so that a batch over an atom's position does not repeat the quadrature.
-    sums = [_weighted_sum(f, measure.atoms, measure.masses)] if measure.atoms.size else []
+    sums = [_weighted_sum(f, measure.atoms, measure.masses, False)] if measure.atoms.size else []
     if measure.stacks:
         sums.append(_weighted_sum(f, *smooth_nodes(measure, breaks, cusps, mesh)))
     return jax.tree.map(lambda *parts: reduce(jnp.add, parts), *sums)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.derivatives import implicit_roots
+from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.sorting import argsort
 
@@ -121,7 +121,10 @@ class Measure:
         if min(points, self.atoms.size) <= _FEW:
             return lambda x: ((self.atoms[None] <= x[:, None]) * self.masses[None]).sum(axis=1)
         order = argsort(self.atoms)
-        atoms, below = self.atoms[order], jnp.cumulative_sum(self.masses[order], include_initial=True)
+        atoms, below = (
+            self.atoms[order],
+            jnp.cumulative_sum(self.masses[order], include_initial=True),
+        )
         return lambda x: below[jnp.searchsorted(atoms, x, side="right")]
 
     def between(self, cutoffs: Float[Array, " c"]) -> Float[Array, " c+1"]:
@@ -152,7 +155,9 @@ class Measure:
             limits = self.each(lambda family: family._position(jnp.array([-np.inf, np.inf])))
             ends = jnp.concatenate([ends, limits.ravel()])
             masses = jnp.concatenate([masses, jnp.repeat(self.weights, 2)])
-        return ends.min(where=masses > 0, initial=np.inf), ends.max(where=masses > 0, initial=-np.inf)
+        return ends.min(where=masses > 0, initial=np.inf), ends.max(
+            where=masses > 0, initial=-np.inf
+        )
 
     def follow_atoms(self, x: Float[Array, " m"]) -> tuple[Array, Array]:
         """Whether each x is on an atom that has mass, and x with that atom's derivatives."""

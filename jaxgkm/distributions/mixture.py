@@ -31,7 +31,9 @@ class Mixture(Distribution):
         weights = np.full(count, 1 / count) if weights is None else weights
         weights = checks.as_weights(weights, count, "components")
         # The tolerance lets float32 weights through.
-        total = checks.require("the sum of weights", weights.sum(), lambda s: abs(s - 1) < 1e-6, "1")
+        total = checks.require(
+            "the sum of weights", weights.sum(), lambda s: abs(s - 1) < 1e-6, "1"
+        )
         self.weights = weights / total if is_traced(total) else weights
 
     @property

@@ -54,7 +54,9 @@ class Line(ABC):
         self.values, self.median = values, median.astype(np.float64)
         low, high = values[0].astype(np.float64), values[-1].astype(np.float64)
         exponent = (jax.lax.bitcast_convert_type(high / 2 - low / 2, np.int64) >> 52) - 1022
-        self.unit = jax.lax.bitcast_convert_type((1023 - jnp.clip(exponent, -999, 999)) << 52, np.float64)
+        self.unit = jax.lax.bitcast_convert_type(
+            (1023 - jnp.clip(exponent, -999, 999)) << 52, np.float64
+        )
         self.unit, offset = materialized((self.unit, self.median * self.unit))
         self.standard = values.astype(np.float64) * self.unit[None] - offset[None]
 

@@ -49,7 +49,11 @@ class Criterion:
         """The same, but its derivatives along many directions share one quadrature."""
         smooth, atoms = self.measure.split()
         total = self._integral(atoms, term, t) if atoms.atoms.size else jnp.zeros(())
-        return total + by_jacobian(partial(self._integral, smooth, term), t) if smooth.stacks else total
+        return (
+            total + by_jacobian(partial(self._integral, smooth, term), t)
+            if smooth.stacks
+            else total
+        )
 
     def _integral(self, measure: Measure, term: Term, t: Float[Array, " k"]) -> PyTree:
         return integrate(measure, partial(term, t), *self.boundaries(t))

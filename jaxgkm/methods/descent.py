@@ -26,7 +26,9 @@ class Point(NamedTuple):
     @staticmethod
     def unexamined(centers: Float[Array, " k"]) -> "Point":
         no, worst = jnp.array(False), jnp.full((), np.inf, centers.dtype)
-        return Point(centers, worst, jnp.zeros_like(centers), jnp.zeros(centers.shape, bool), no, no)
+        return Point(
+            centers, worst, jnp.zeros_like(centers), jnp.zeros(centers.shape, bool), no, no
+        )
 
 
 def examine(criterion: Criterion, t: Float[Array, " k"], tolerance: Array) -> Point:
@@ -99,11 +101,17 @@ def descend(criterion: Criterion, start: Float[Array, " k"], tol: Array, max_ite
         point, radius, iteration = state
         length = jnp.abs(point.step).max()
         step = point.step * jnp.minimum(1.0, radius / length)
-        trial = examine(criterion, jnp.sort(_advance(point.centers, step, measure.atoms)), tolerance)
+        trial = examine(
+            criterion, jnp.sort(_advance(point.centers, step, measure.atoms)), tolerance
+        )
         better = trial.objective - point.objective <= (slack - 1) * jnp.abs(trial.objective)
         moved = jnp.abs(trial.centers - point.centers).max()
         radius = jnp.where(better, jnp.maximum(radius, 2 * moved), moved / 4)
-        return jax.tree.map(lambda a, b: jnp.where(better, a, b), trial, point), radius, iteration + 1
+        return (
+            jax.tree.map(lambda a, b: jnp.where(better, a, b), trial, point),
+            radius,
+            iteration + 1,
+        )
 
     radius = jnp.maximum(start[-1] - start[0], measure.scale) / 2
     point, _, _ = lax.while_loop(unfinished, iterate, (Point.unexamined(start), radius, 0))

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.precision import compiled, concrete, detached, machine_epsilon, prepared
 from jaxgkm._numerics.derivatives import implicit_root
+from jaxgkm._numerics.precision import compiled, concrete, detached, machine_epsilon, prepared
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
 from jaxgkm.distributions import Distribution
 from jaxgkm.methods.base import Fit, Method
@@ -58,7 +58,9 @@ class GeneralizedKMeans(Method):
         if concrete(alpha) != 0 or n_trimmed is not None:
             raise NotImplementedError("trimming (alpha, n_trimmed) is not supported")
         if tol is not None:
-            tol = checks.require("tol", checks.as_number("tol", tol), lambda t: t >= 0, "at least 0")
+            tol = checks.require(
+                "tol", checks.as_number("tol", tol), lambda t: t >= 0, "at least 0"
+            )
         self.k = checks.as_count("k", k, 1)
         self.penalty = penalty if isinstance(penalty, Penalty) else Custom(penalty)
         self.n_starts = checks.as_count("n_starts", n_starts, 1)
@@ -150,7 +152,9 @@ def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None
 
 
 @compiled
-def _differentiable_centers(penalty: Penalty, F: Distribution, optimum: _Optimum) -> Float[Array, " k"]:
+def _differentiable_centers(
+    penalty: Penalty, F: Distribution, optimum: _Optimum
+) -> Float[Array, " k"]:
     """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
     criterion = Criterion(penalty, F)
     # A stuck centre is no root of the score: it follows its atom.
@@ -161,7 +165,8 @@ def _differentiable_centers(penalty: Penalty, F: Distribution, optimum: _Optimum
 
     # At a tie the returned branch has derivatives, but contamination would switch branches.
     harmless_tie = (optimum.status == Status.TIED) & (not F._is_perturbed)
-    t = implicit_root(equation, optimum.centers, (optimum.status == 0) | harmless_tie)
+    exists = (optimum.status == Status.SUCCESS) | harmless_tie
+    t = implicit_root(equation, F._anchored(optimum.centers), exists)
     return nan_where(failed(optimum.status), t + criterion.origin)
 
 

@@ -15,11 +15,11 @@ from jaxgkm.methods.descent import Point, descend
 
 # Trial positions for a centre, in each component's latent variable. They are not symmetric,
 # so that no start sits on a symmetric model's saddle.
-_LATENT_SITES = np.array([-5.2, -3.4, -2.3, -1.6, -0.95, -0.45, 0.02, 0.5, 1.05, 1.7, 2.5, 3.6, 5.0])
+_LATENT_SITES = (-5.2, -3.4, -2.3, -1.6, -0.93, -0.47, 0.02, 0.51, 1.04, 1.7, 2.5, 3.6, 5.0)
 _MOST_ATOM_SITES = 64
 _MOST_SITES = 1024
 # The cut-off is tried beyond this many of the atoms on either side of it.
-_HOPS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32])
+_HOPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
 def _thinned(points: Array, most: int) -> Array:
@@ -49,13 +49,17 @@ def grid_starts(criterion: Criterion, count: int) -> tuple[Float[Array, "count 2
     x, weights, sites = x[order], weights[order], _sites(measure)
 
     costs = criterion.penalty.loss(x[:, None] - sites[None])
-    costs = jnp.pad(jnp.where(weights[:, None] > 0, weights[:, None] * costs, 0.0), [(1, 1), (0, 0)])
+    costs = jnp.pad(
+        jnp.where(weights[:, None] > 0, weights[:, None] * costs, 0.0), [(1, 1), (0, 0)]
+    )
     # Each side is summed from its own end, so that a remote outlier cancels nothing.
     left, right = prefix_sums(costs), prefix_sums(costs[::-1])[::-1]
     first, second = np.indices((len(sites),) * 2, sparse=True)
     split = jnp.searchsorted(x, sites[first] / 2 + sites[second] / 2, side="right")
     rough = left[split, first] + right[split + 1, second]
-    rough = jnp.where((first < second) & (sites[second] < np.inf) & ~jnp.isnan(rough), rough, np.inf)
+    rough = jnp.where(
+        (first < second) & (sites[second] < np.inf) & ~jnp.isnan(rough), rough, np.inf
+    )
 
     lowest_nearby = lax.reduce_window(rough, np.inf, lax.min, (3, 3), (1, 1), "SAME")
     minima = jnp.where(rough == lowest_nearby, rough, np.inf).ravel()
@@ -82,21 +86,25 @@ def search(
 ) -> tuple[Point, Bool[Array, ""]]:
     """The best minimum from the first `count` starts and from hops, and whether another ties it."""
     measure = criterion.measure
-    hops = 2 * int((len(measure.atoms) >= _HOPS).sum()) if hop else 0
+    hops = 2 * sum(count <= len(measure.atoms) for count in _HOPS) if hop else 0
     atoms = sort(measure.atoms) if hops else None
 
     def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         best, tied, index = state
         start, wanted = starts[jnp.minimum(index, len(starts) - 1)], jnp.array(True)
         if atoms is not None:
-            hopped, possible = _hop(best.centers, atoms, jnp.maximum(index - count, 0), measure.scale)
+            hopped, possible = _hop(
+                best.centers, atoms, jnp.maximum(index - count, 0), measure.scale
+            )
             start, wanted = jnp.where(index < count, start, hopped), (index < count) | possible
         found = descend(criterion, start, tol, jnp.where(wanted, max_iter, -1))
 
         gain = best.objective - found.objective
         close = jnp.abs(gain) <= machine_epsilon() ** 0.75 * jnp.abs(found.objective)
         close &= jnp.isfinite(found.objective)
-        same = jnp.isclose(found.centers, best.centers, machine_epsilon() ** 0.6, measure.scale / 1e3)
+        same = jnp.isclose(
+            found.centers, best.centers, machine_epsilon() ** 0.6, measure.scale / 1e3
+        )
         improved = (gain > 0) & ~close
         replace = improved | (close & found.converged & ~best.converged) | (index == 0)
         tied = ~improved & (tied | (close & ~same.all() & found.converged & best.converged))

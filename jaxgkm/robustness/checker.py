@@ -177,7 +177,9 @@ def _compare(x: np.ndarray, claim: Any, reference: Any, tolerance: Any, skip: An
     excess = np.nan_to_num(abs(claim - reference) / tolerance, nan=np.inf, posinf=np.inf)
     excess[skip] = 0
     worst = np.unravel_index(excess.argmax(), excess.shape)
-    return Comparison(bool(excess[worst] <= 1), *map(float, (x[worst[0]], claim[worst], reference[worst])))
+    return Comparison(
+        bool(excess[worst] <= 1), *map(float, (x[worst[0]], claim[worst], reference[worst]))
+    )
 
 
 def _by_differences(
@@ -226,7 +228,9 @@ def _mean(
     return float(np.asarray(total)[excess.argmax()]), bool(excess.max() <= 1)
 
 
-def _weighted_points(F: Distribution, group: int | None, jumps: Any) -> tuple[np.ndarray, np.ndarray]:
+def _weighted_points(
+    F: Distribution, group: int | None, jumps: Any
+) -> tuple[np.ndarray, np.ndarray]:
     x, weights = map(np.asarray, _nodes(F, jumps, group=group))
     return x[weights > 1e-60], weights[weights > 1e-60]
 

@@ -10,11 +10,11 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
 from jaxgkm._numerics.derivatives import derivative
-from jaxgkm._numerics.precision import concrete, precise, prepared
+from jaxgkm._numerics.precision import concrete, precise, prepared, transforming
 from jaxgkm._numerics.staging import Staged, is_float, number_like
-from jaxgkm.distributions import Contaminated, Distribution, Sample
+from jaxgkm.distributions import Distribution, Sample
 from jaxgkm.distributions.base import require_distribution
-from jaxgkm.distributions.contamination import as_group
+from jaxgkm.distributions.contamination import Perturbed, as_group
 
 Functional = Callable[[Distribution], PyTree]
 
@@ -64,9 +64,10 @@ def influence(
         )
     x = checks.as_locations("x", x)
     (F, points), label = prepared((F, x.reshape(-1))), as_group(F, group)
+    transformed = transforming()
 
     def contaminated(eps: Array, point: Sample) -> PyTree:
-        return real_parts(functional(Contaminated(F, point, eps, label, True)))
+        return real_parts(functional(Perturbed(F, point, eps, label, transformed)))
 
     # Tracing runs the search for each optimum, once; what depends on ε and x is left to compile.
     staged = Staged(contaminated, number_like(), Sample(points[:1]), owner=functional)

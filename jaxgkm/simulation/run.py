@@ -60,7 +60,11 @@ def simulate(
     k = _check_study(methods, scenarios, statistics, n, replicates)
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, but is {np.dtype(dtype)}")
-    size = batching.chunk_size(n) if chunk_size is None else checks.as_count("chunk_size", chunk_size, 1)
+    size = (
+        batching.chunk_size(n)
+        if chunk_size is None
+        else checks.as_count("chunk_size", chunk_size, 1)
+    )
     size = min(size, _BLOCK)
     names = (*engine.BUILT_IN, *statistics)
     shape = len(methods), len(names)
@@ -95,10 +99,14 @@ def simulate(
 
     mean, se, n_failed = _summary(means, replicates)
     if n_failed.any():
-        message = f"up to {n_failed.max()} of {replicates} replicates failed, and are not in the means"
+        message = (
+            f"up to {n_failed.max()} of {replicates} replicates failed, and are not in the means"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     paired = _summary(differences, replicates)
-    return Study(tuple(scenarios), tuple(methods), names, n, replicates, mean, se, n_failed, paired, values)
+    return Study(
+        tuple(scenarios), tuple(methods), names, n, replicates, mean, se, n_failed, paired, values
+    )
 
 
 def _check_study(
@@ -114,7 +122,9 @@ def _check_study(
             raise ValueError(f"{name} must be a dict from names to {name}, with at least one")
     for label, scenario in scenarios.items():
         if not isinstance(scenario, Scenario):
-            raise ValueError(f"scenarios[{label!r}] must be a Scenario; wrap a model as Scenario(F)")
+            raise ValueError(
+                f"scenarios[{label!r}] must be a Scenario; wrap a model as Scenario(F)"
+            )
     for label, method in methods.items():
         require_method(f"methods[{label!r}]", method)
         method._require_fits_data()

@@ -105,7 +105,9 @@ class Study:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        title = f"{self.replicates:,} replicates of n = {self.n:,}: mean ± Monte Carlo standard error"
+        title = (
+            f"{self.replicates:,} replicates of n = {self.n:,}: mean ± Monte Carlo standard error"
+        )
         return "\n".join([title, *lines])
 
 

@@ -1,0 +1,21 @@
+import csv
+import math
+
+import figures
+import paper
+import tables
+
+
+def test_all_126_cells_agree_with_the_reproduced_values():
+    cells = tables.reproduce(replicates=10_000, seed=1)
+    assert len(cells) == 126
+    for cell in cells:
+        error = math.hypot(cell["se"], float(cell["mc_se"]))
+        assert abs(cell["ours"] - float(cell["reproduced"])) <= 4 * error + 1e-6, cell
+
+
+def test_the_script_writes_every_table_and_figure(tmp_path, capsys):
+    paper.main(["--replicates", "20", "--out", str(tmp_path)])
+    assert "Table 2" in capsys.readouterr().out
+    assert len(list(csv.DictReader((tmp_path / "tables.csv").read_text().splitlines()))) == 126
+    assert {path.stem for path in tmp_path.glob("*.png")} == set(figures.FIGURES)
