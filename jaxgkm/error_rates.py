@@ -42,11 +42,10 @@ def error_rate(rule: Fit | Rule | Any, F: Distribution, match: Match | None = No
         raise ValueError(f'match must be "order" or "best", but is {match!r}')
     if isinstance(rule, Fit) and rule.is_batch:
         return jax.vmap(lambda fit: error_rate(fit, F, match))(rule)
-    if not isinstance(rule, Fit | Rule):
-        rule = NearestCenter(rule)
     if isinstance(rule, Fit):
-        # Only the centres matter, and the labels would tie the compiled code to one n.
-        rule = Fit(rule.centers, None, None, None)
+        rule = rule.rule
+    elif not isinstance(rule, Rule):
+        rule = NearestCenter(rule)
     require_groups("F", F)
     return _error_rate(rule, F, match=match or "order")
 
@@ -109,8 +108,7 @@ def misclassified(masses: Float[Array, "groups c"], labels: Int[Array, " c"]) ->
 
 
 @compiled
-def _error_rate(rule: Fit | Rule, F: Distribution, *, match: Match) -> Array:
-    rule = rule.rule if isinstance(rule, Fit) else rule
+def _error_rate(rule: Rule, F: Distribution, *, match: Match) -> Array:
     cutoffs, labels = rule._intervals()
     count = F.n_groups if rule.names_groups else _count_groups(F, len(labels))
     masses = jnp.stack([F._measure(group).between(cutoffs) for group in range(count)])

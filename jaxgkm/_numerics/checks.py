@@ -2,13 +2,16 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgkm._numerics.precision import concrete, is_traced, working_dtype
+
+# One number that a module holds: a Python float, a NumPy or JAX array, or a tracer.
+Parameter: TypeAlias = Any
 
 
 def as_real(name: str, value: Any) -> Any:

@@ -17,19 +17,18 @@ def derivative(function: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
-def _drift(function: Staged, tangent: Staged) -> Callable[[Array], PyTree] | None:
-    """x ↦ the tangent of function(x) that comes from what it closes over; None if nothing moves."""
+def _moving(function: Staged, tangent: Staged) -> tuple[Callable[..., PyTree], dict, dict]:
+    """`function` with its moving leaves as a first argument; and those leaves, and their tangents."""
     leaves, form = jax.tree.flatten(function)
-    tangents = dict(enumerate(form.flatten_up_to(tangent)))
-    moving = {i: t for i, t in tangents.items() if not isinstance(t, SymbolicZero)}
+    tangents = enumerate(jax.tree.leaves(tangent))
+    moving = {i: t for i, t in tangents if not isinstance(t, SymbolicZero)}
 
-    def drift(x: Array) -> PyTree:
-        def at(moved: dict[int, Array]) -> PyTree:
-            return form.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])(x)
+    def at(moved: dict[int, Array], *args: Any) -> PyTree:
+        return jax.tree.unflatten(form, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])(
+            *args
+        )
 
-        return jax.jvp(at, ({i: leaves[i] for i in moving},), (moving,))[1]
-
-    return drift if moving else None
+    return at, {i: leaves[i] for i in moving}, moving
 
 
 def implicit_root(
@@ -67,34 +66,35 @@ def _root(solve: Callable, equation: Staged, root: Array, factor: Array) -> Arra
 @partial(_root.defjvp, symbolic_zeros=True)
 def _(solve: Callable, primals: Any, tangents: Any) -> tuple[Array, Array]:
     equation, _, factor = primals
-    root, drift = _root(solve, *primals), _drift(equation, tangents[0])
-    if drift is None:
+    root = _root(solve, *primals)
+    at, leaves, moving = _moving(equation, tangents[0])
+    if not moving:
         return root, jnp.zeros_like(root)
-    return root, -factor * solve(equation, root, drift(root))
+    _, change = jax.jvp(lambda moved: at(moved, root), (leaves,), (moving,))
+    return root, -factor * solve(equation, root, change)
 
 
-def by_jacobian(function: Callable[[Array], PyTree], x: Float[Array, " k"]) -> PyTree:
-    """`function(x)`, differentiated by forming its Jacobian once and multiplying by that.
+def by_jacobian(function: Callable[[], PyTree]) -> PyTree:
+    """`function()`, differentiated by forming its Jacobian in what it closes over.
 
-    A batch of m directions then costs k evaluations, not m, at every order.
+    If k numbers move, a batch of m directions then costs k evaluations, not m, at every order.
     """
-    return _call(Staged(function, x), x)
+    return _call(Staged(function))
 
 
 @jax.custom_jvp
-def _call(function: Staged, x: Array) -> PyTree:
-    return function(x)
+def _call(function: Staged) -> PyTree:
+    return function()
 
 
 @partial(_call.defjvp, symbolic_zeros=True)
 def _(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
-    (function, x), (function_dot, x_dot) = primals, tangents
-    terms = []
-    if drift := _drift(function, function_dot):
-        terms.append(by_jacobian(drift, x))
-    if not isinstance(x_dot, SymbolicZero):
-        jacobian = by_jacobian(jax.jacfwd(function), x)
-        terms.append(
-            jax.tree.map(lambda j: jnp.tensordot(j, x_dot, 1, precision="highest"), jacobian)
+    at, leaves, moving = _moving(*primals, *tangents)
+    value, jacobians = _call(*primals), by_jacobian(lambda: jax.jacfwd(at)(leaves))
+
+    def tangent(_: Array, jacobian: dict[int, Array]) -> Any:
+        return sum(
+            jnp.tensordot(jacobian[i], t, t.ndim, precision="highest") for i, t in moving.items()
         )
-    return _call(function, x), jax.tree.map(lambda *parts: sum(parts), *terms)
+
+    return value, jax.tree.map(tangent, value, jacobians)

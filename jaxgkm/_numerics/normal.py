@@ -2,6 +2,7 @@
 
 from functools import cache
 from statistics import NormalDist
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,7 @@ _Y_MIDDLE, _Y_RADIUS = float(_Y_RANGE.mean()), float(np.ptp(_Y_RANGE) / 2)
 
 @cache
 def _coefficients() -> list[float]:
-    def ratio(t: np.ndarray) -> np.ndarray:
+    def ratio(t: Any) -> Any:
         log_product = 4 - (_Y_MIDDLE + _Y_RADIUS * t) ** 2
         middle = np.sqrt(-np.expm1(log_product))
         tail = np.exp(log_product) / (1 + middle)

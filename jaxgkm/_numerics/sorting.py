@@ -77,8 +77,8 @@ def first_maximum(values: Float[Array, "n batch"], rtol: float) -> Int[Array, " 
     """
     levels = [materialized(values)]
     while (n := len(levels[-1])) > 1:
-        rows = (np.minimum(np.arange(0, n, _FOLD) + j, n - 1) for j in range(min(_FOLD, n)))
-        members = (levels[-1].at[row].get(mode="promise_in_bounds") for row in rows)
+        strides = (np.minimum(np.arange(j, n + j, _FOLD), n - 1) for j in range(min(_FOLD, n)))
+        members = (levels[-1].at[rows].get(mode="promise_in_bounds") for rows in strides)
         levels.append(materialized(reduce(jnp.maximum, members)))
     best = levels.pop()
     threshold, index = best - rtol * jnp.abs(best), jnp.zeros(best.shape, np.int32)

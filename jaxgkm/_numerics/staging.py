@@ -111,6 +111,10 @@ def _evaluate(
     return [read(atom) for atom in jaxpr.outvars]
 
 
+def _number(literal: Any) -> np.ndarray:
+    return np.asarray(literal.val, literal.aval.dtype)
+
+
 def _as_type_of(atom: Any, value: Any) -> Any:
     return value if value.dtype == atom.aval.dtype else value.astype(atom.aval.dtype)
 
@@ -130,10 +134,7 @@ class Staged(eqx.Module):
         jaxpr = _without_dead_code(closed.jaxpr)
         self.constants = list(closed.consts)
         self.numbers = [
-            np.asarray(atom.val, atom.aval.dtype)
-            for eqn in jaxpr.eqns
-            for atom in eqn.invars
-            if isinstance(atom, Literal) and _is_number(atom, eqn)
+            _number(atom) for eqn in jaxpr.eqns for atom in eqn.invars if _is_number(atom, eqn)
         ]
         self.structure = _Structure(jaxpr, owner or function)
         self.outputs = jax.tree.structure(shapes)

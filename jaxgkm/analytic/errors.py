@@ -1,7 +1,7 @@
 """The error rates of a cut-off, and their influence functions.
 
 The left group is the paper's group 1. With π_g and F_g the groups' priors and distributions,
-L(c) = π₁(1 − F₁(c)) + π₂F₂(c) is the error of the cut-off c, and D(c) = π₂f₂(c) − π₁f₁(c) its slope.
+L(c) = π₁(1 − F₁(c)) + π₂F₂(c) is the error of a cut-off, and D(c) = π₂f₂(c) − π₁f₁(c) its slope.
 """
 
 from typing import Any

@@ -33,7 +33,9 @@ NO_GROUP = -1
 class Distribution(eqx.Module):
     """A law on the line, whose mass belongs to groups numbered from 0."""
 
-    n_groups: eqx.AbstractVar[int]
+    @property
+    @abstractmethod
+    def n_groups(self) -> int: ...
 
     @abstractmethod
     def _measure(self, group: int | None = None) -> Measure:
@@ -133,7 +135,7 @@ class Sample(Distribution):
     x: Float[Array, " n"]
     weights: Float[Array, " n"] | None
     groups: Int[Array, " n"] | None
-    n_groups: int = eqx.field(static=True)
+    _n_groups: int = eqx.field(static=True)
 
     def __init__(
         self, x: Any, weights: Any = None, groups: Any = None, *, n_groups: int | None = None
@@ -145,7 +147,11 @@ class Sample(Distribution):
         seen = 1 if known is None else max(1, int(known.max()) + 1)
         if n_groups is None:
             n_groups = 2 if known is None else seen
-        self.n_groups = checks.as_count("n_groups", n_groups, seen)
+        self._n_groups = checks.as_count("n_groups", n_groups, seen)
+
+    @property
+    def n_groups(self) -> int:
+        return self._n_groups
 
     @property
     def has_density(self) -> bool:

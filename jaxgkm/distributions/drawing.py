@@ -47,7 +47,7 @@ def draw(
     v: Float[Array, "*batch"],
     standard: DTypeLike,
 ) -> tuple[Float[Array, "*batch"], Int[Array, "*batch"]]:
-    """Draws from the sum of the `strata`, and the label of each one's stratum, from uniform u and v.
+    """Draws from the sum of the `strata`, and their strata's labels, from uniform u and v.
 
     The components share out (0, 1) in order. The interval that holds u picks one, and the place
     of u within it gives the draw, so one random number does both; only Student's t needs v.
@@ -85,12 +85,12 @@ def draw(
     def per_component(values: list) -> np.ndarray:
         return np.repeat(values, [weights.size for _, weights, _ in blocks])
 
-    x = None
-    for kind in dict.fromkeys(type(law) for _, _, law in blocks):
+    x = jnp.zeros(u.shape)
+    for i, kind in enumerate(dict.fromkeys(type(law) for _, _, law in blocks)):
         law = jax.tree.map(
             partial(table, kind), *(law for _, _, law in blocks if type(law) is kind)
         )
         draws = law if isinstance(law, jax.Array) else law._draw(tail, v.astype(standard))
         chosen = entry(jnp.asarray(per_component([type(law) is kind for _, _, law in blocks])))
-        x = draws if x is None else jnp.where(chosen, draws, x)
+        x = jnp.where(chosen, draws, x) if i else draws
     return x, entry(labels[per_component([index for index, _, _ in blocks])])

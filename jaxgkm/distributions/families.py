@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.normal import LEAST_TAIL, normal_deviate
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.quadrature import Mesh, panels
@@ -131,8 +132,8 @@ class Family(Distribution):
 class Normal(Family):
     """N(loc, scale²)."""
 
-    loc: Float[ArrayLike, ""]
-    scale: Float[ArrayLike, ""]
+    loc: Parameter
+    scale: Parameter
 
     def __init__(self, loc: Any = 0.0, scale: Any = 1.0, *, cov: Any = None) -> None:
         _refuse_matrix("cov", cov)
@@ -152,9 +153,9 @@ class Normal(Family):
 class LogNormal(Family):
     """shift + exp(meanlog + sdlog · Z), with Z standard normal."""
 
-    meanlog: Float[ArrayLike, ""]
-    sdlog: Float[ArrayLike, ""]
-    shift: Float[ArrayLike, ""]
+    meanlog: Parameter
+    sdlog: Parameter
+    shift: Parameter
 
     def __init__(self, meanlog: Any = 0.0, sdlog: Any = 1.0, shift: Any = 0.0) -> None:
         self.meanlog = checks.as_number("meanlog", meanlog)
@@ -180,9 +181,9 @@ class StudentT(Family):
     The latent variable is asinh T, in which the power tails decay exponentially.
     """
 
-    df: Float[ArrayLike, ""]
-    loc: Float[ArrayLike, ""]
-    scale: Float[ArrayLike, ""]
+    df: Parameter
+    loc: Parameter
+    scale: Parameter
 
     def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0, *, shape: Any = None) -> None:
         _refuse_matrix("shape", shape)

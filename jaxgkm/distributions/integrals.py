@@ -48,7 +48,7 @@ def _weighted_sum(f: Integrand, x: Array, weights: Array, nodes: bool = True) ->
 def integrate(
     measure: Measure, f: Integrand, breaks: Array, cusps: Array, mesh: Mesh = _PLAIN
 ) -> PyTree:
-    """∫ f, where f is smooth but for the `breaks`, and may be singular at the `cusps` among them."""
+    """∫ f, where f is smooth but for the `breaks`, and may be singular at those in `cusps`."""
     # Summed apart, so that a batch over an atom's position does not repeat the quadrature.
     sums = [_weighted_sum(f, measure.atoms, measure.masses, False)] if measure.atoms.size else []
     if measure.stacks:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -77,11 +77,7 @@ class Measure:
         median = self.each(lambda family: family._median)[jnp.argmax(self.weights)]
         return jax.lax.stop_gradient(jnp.where(jnp.abs(median) > 8 * self.scale, median, 0.0))
 
-    def split(self) -> tuple["Measure", "Measure"]:
-        """The part with a density, and the atoms."""
-        return Measure(self.stacks), Measure((), self.atoms, self.masses)
-
-    def scaled(self, factor: ArrayLike) -> "Measure":
+    def scaled(self, factor: Any) -> "Measure":
         stacks = tuple((factor * weights, family) for weights, family in self.stacks)
         return Measure(stacks, self.atoms, factor * self.masses)
 

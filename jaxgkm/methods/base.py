@@ -13,6 +13,9 @@ from jaxgkm.distributions import Distribution
 from jaxgkm.methods.batch import Batch
 from jaxgkm.rules import NearestCenter
 
+# A fit's centres need no checks, which would be slow under tracing and would refuse a failed fit.
+_RULE = jax.tree.structure(NearestCenter([0.0]))
+
 
 class Fit(eqx.Module):
     """A fitted method. From `fit_batch`, every field has a leading axis of replicates.
@@ -36,7 +39,8 @@ class Fit(eqx.Module):
 
     @property
     def rule(self) -> NearestCenter:
-        return NearestCenter(self.centers)
+        """The nearest-centre rule."""
+        return jax.tree.unflatten(_RULE, [self.centers])
 
     @property
     def is_batch(self) -> bool:

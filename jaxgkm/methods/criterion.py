@@ -24,7 +24,7 @@ class Criterion:
         # Centres and points are measured from here, so that a remote model keeps its digits.
         self.origin = F._unperturbed()._measure().origin
         self.penalty, self.measure = penalty, F._measure().shifted(-self.origin)
-        self.kinks = jnp.asarray(penalty.kinks)
+        self.kinks, self.perturbed = jnp.asarray(penalty.kinks), F._is_perturbed
 
     def loss(self, t: Float[Array, " k"], x: Float[Array, " m"]) -> Float[Array, " m"]:
         return self.penalty.loss(x - t[interval_index(midpoints(t), x)])
@@ -43,19 +43,16 @@ class Criterion:
 
     def mean(self, term: Term, t: Float[Array, " k"]) -> PyTree:
         """E term(t, X)."""
-        return self._integral(self.measure, term, t)
-
-    def mean_for_batches(self, term: Term, t: Float[Array, " k"]) -> Array:
-        """The same, but its derivatives along many directions share one quadrature."""
-        smooth, atoms = self.measure.split()
-        total = self._integral(atoms, term, t) if atoms.atoms.size else jnp.zeros(())
-        return (
-            total + by_jacobian(partial(self._integral, smooth, term), t)
-            if smooth.stacks
-            else total
+        if not (self.perturbed and self.measure.stacks):
+            return self._integral(term, t, self.measure)
+        # `influence` moves t in a different direction for each x, and all share these quadratures.
+        each = by_jacobian(
+            lambda: self.measure.each(lambda f: self._integral(term, t, f._measure()))
         )
+        atoms = self._integral(term, t, Measure((), self.measure.atoms, self.measure.masses))
+        return atoms + jnp.tensordot(self.measure.weights, each, 1, precision="highest")
 
-    def _integral(self, measure: Measure, term: Term, t: Float[Array, " k"]) -> PyTree:
+    def _integral(self, term: Term, t: Float[Array, " k"], measure: Measure) -> PyTree:
         return integrate(measure, partial(term, t), *self.boundaries(t))
 
     def status(self, t: Float[Array, " k"]) -> Int[Array, ""]:

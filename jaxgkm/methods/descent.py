@@ -75,7 +75,7 @@ def _absolute_inverse(hessian: Array, floor: Array) -> tuple[Array, Bool[Array, 
 
 
 def _advance(t: Array, step: Array, atoms: Array) -> Array:
-    """t + step, shortened to land on the last atom that a centre would cross, where it may stick."""
+    """t + step, cut short on the last atom that a centre would cross, where it may stick."""
     if not atoms.size:
         return t + step
     fractions = (atoms[None] - t[:, None]) / step[:, None]
@@ -114,6 +114,8 @@ def descend(criterion: Criterion, start: Float[Array, " k"], tol: Array, max_ite
         )
 
     radius = jnp.maximum(start[-1] - start[0], measure.scale) / 2
-    point, _, _ = lax.while_loop(unfinished, iterate, (Point.unexamined(start), radius, 0))
+    point, _, _ = lax.while_loop(
+        unfinished, iterate, (Point.unexamined(start), radius, jnp.array(0))
+    )
     last_step = jnp.where(point.converged & ~point.flat, point.step, 0.0)
     return point._replace(centers=point.centers + last_step)

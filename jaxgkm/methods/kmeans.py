@@ -117,7 +117,7 @@ def _objective_status(penalty: Penalty, centers: Array, F: Distribution) -> Arra
 @compiled
 def _objective(penalty: Penalty, centers: Array, F: Distribution, status: Array) -> Array:
     criterion = Criterion(penalty, F)
-    value = criterion.mean_for_batches(criterion.loss, jnp.sort(centers) - criterion.origin)
+    value = criterion.mean(criterion.loss, jnp.sort(centers) - criterion.origin)
     return nan_where(failed(status) | jnp.isnan(centers).any(), value)
 
 
@@ -161,7 +161,7 @@ def _differentiable_centers(
     _, pins = F._unperturbed()._measure().shifted(-criterion.origin).follow_atoms(optimum.centers)
 
     def equation(t: Array) -> Array:
-        return jnp.where(optimum.stuck, t - pins, criterion.mean_for_batches(criterion.score, t))
+        return jnp.where(optimum.stuck, t - pins, criterion.mean(criterion.score, t))
 
     # At a tie the returned branch has derivatives, but contamination would switch branches.
     harmless_tie = (optimum.status == Status.TIED) & (not F._is_perturbed)

@@ -41,7 +41,7 @@ def _sites(measure: Measure) -> Float[Array, " sites"]:
 
 
 def grid_starts(criterion: Criterion, count: int) -> tuple[Float[Array, "count 2"], Array]:
-    """The best local minima of a rough objective over all pairs of sites, and how many there are."""
+    """The best local minima of a rough objective over all pairs of sites, and their number."""
     measure, none = criterion.measure, jnp.zeros(0)
     x, weights = smooth_nodes(measure, none, none)
     x, weights = jnp.append(x, measure.atoms), jnp.append(weights, measure.masses)

@@ -146,12 +146,13 @@ def check_influence(
         # Even a small ε carries a jump past a point this close.
         disturbed = on_jump | ((gap < scale / 100) & (abs(finite - truth) > loose).any(axis=1))
         tight = rtol * size + floor[None]
-        mean = _mean(claimed, exact, F, group, jumps, floor) if order == 1 else (None, None)
+        mean, zero = _mean(claimed, exact, F, group, jumps, floor) if order == 1 else (None, None)
 
     return InfluenceReport(
         _compare(points, claim, truth, tight, on_jump),
         _compare(points, claim, finite, loose + tight, disturbed),
-        *mean,
+        mean,
+        zero,
         jumps,
         points[disturbed],
     )

@@ -157,7 +157,11 @@ def _score(
 
     n = x.shape[1]
     # Floats are summed faster than integers, and float32 counts exactly up to 2²⁴.
-    wrong = (fit.labels != clusters).astype(np.float32 if n <= 2**24 else np.float64).sum(axis=1)
+    wrong = (
+        jnp.asarray(fit.labels != clusters)
+        .astype(np.float32 if n <= 2**24 else np.float64)
+        .sum(axis=1)
+    )
     built_in = [wrong.astype(np.float64) / n, jax.vmap(test_error)(fit.centers)]
     values = jnp.stack(built_in + jax.vmap(users)(fit, x, clusters))
     return nan_where(failed(fit.status)[None], values)
