@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = {
+    page.name: "\n".join(blocks)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page):
+    names = {}
+    exec(EXAMPLES[page], names)
+    assert "gkm" in names
