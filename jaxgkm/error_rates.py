@@ -76,7 +76,7 @@ def require_orderable(F: Distribution, clusters: int) -> None:
     if count != clusters:
         raise ValueError(
             f"{clusters} clusters cannot be matched in order with {count} groups (counted from"
-            ' 0); use match="best"'
+            ' 0); use as many groups, or match="best" in error_rate'
         )
 
 

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from itertools import combinations
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jaxgkm._numerics.precision import compiled, concrete, is_traced, machine_ep
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.sorting import sort
+from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions.base import Distribution, require_distribution
 from jaxgkm.distributions.integrals import smooth_nodes
@@ -24,7 +24,7 @@ from jaxgkm.distributions.measure import Measure
 __all__ = ["Cutoffs", "NearestCenter", "Rule", "bayes_rule"]
 
 
-class Rule(eqx.Module):
+class Rule(Printable):
     """Labels the intervals between sorted cut-offs. A point on a cut-off goes to the left."""
 
     @abstractmethod
@@ -182,8 +182,8 @@ def _crossings(first: Measure, second: Measure) -> tuple[Float[Array, " c"], Boo
     )
 
     def equations(x: Array) -> Array:
-        # Where the densities underflow or one support ends, a cut-off has no effect on any error.
-        regular = found & (first.density(roots) > 0) & (second.density(roots) > 0)
+        # Where one support ends the densities do not cross, and no mass is at stake.
+        regular = found & jnp.isfinite(first.log_density(roots) + second.log_density(roots))
         inside = jnp.where(regular, x, jnp.maximum(first.median, second.median))
         return jnp.where(regular, second.log_density(inside) - first.log_density(inside), x)
 

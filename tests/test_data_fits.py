@@ -91,6 +91,12 @@ def test_a_huge_outlier_costs_the_other_rows_nothing(method, outlier):
     assert_allclose(gkm.fit(method, x).centers[:, 0], sorted([location(x[:3]), outlier]), 1e-14)
 
 
+def test_values_at_the_ends_of_the_range():
+    x = [1e308, -1e308, -1.7e308, 1.5e308]
+    assert_allclose(gkm.fit(MEANS, x).centers[:, 0], [-1.35e308, 1.25e308])
+    assert gkm.fit(MEANS, [1, 1 + 2**-52]).labels.tolist() == [0, 1]
+
+
 def test_a_small_cluster_near_zero_keeps_its_digits():
     x = np.array([0.1, 0.2, 1e13, 1e13 + 1, 1e13 + 2])
     assert_allclose(gkm.fit(MEANS, x).centers[:, 0], [0.15, 1e13 + 1], 1e-14)

@@ -91,6 +91,7 @@ def test_sample_quantiles_match_numpy():
 def test_expect_takes_pytrees_and_heavy_tails():
     moments = gkm.StudentT(2.2).expect(lambda x: {"powers": jnp.stack([x**0, x, x**2])})
     assert_allclose(moments["powers"], [1, 0, 11], atol=1e-9)
+    assert_allclose(gkm.LogNormal(1, 1, 5).expect(lambda x: jnp.log(x - 5)), 1)
     assert_allclose(gkm.LogNormal(0, 2.5).expect(lambda x: x**2), np.exp(12.5))
 
 

@@ -60,6 +60,13 @@ def test_an_atom_by_the_cutoff_joins_the_nearer_centre(method, x):
     assert gkm.fit(method, gkm.contaminate(normals(), x, 0.002)).centers.mean() < 0
 
 
+def test_an_outlier_of_no_mass_changes_nothing():
+    clean, fit = gkm.fit(MEANS, normals()), gkm.fit(MEANS, gkm.contaminate(normals(), 1e200, 0.0))
+    assert_allclose(
+        np.append(fit.centers, fit.objective), np.append(clean.centers, clean.objective)
+    )
+
+
 def test_many_atoms_by_the_cutoff():
     atoms = np.random.default_rng(1).normal(0, 0.3, 40)
     F = gkm.contaminate(normals(), gkm.Sample(atoms), 0.3)

@@ -69,6 +69,11 @@ def materialized(tree: PyTree) -> PyTree:
         return _identity(tree)
 
 
+def take_rows(x: Float[Array, "n batch"], rows: Int[Array, " m"]) -> Float[Array, "m batch"]:
+    """x[rows], for rows known to be in range, which XLA then fuses without checks."""
+    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def first_maximum(values: Float[Array, "n batch"], rtol: float) -> Int[Array, " batch"]:
     """The first row at which `values` is within `rtol` of its maximum.
 
@@ -77,8 +82,9 @@ def first_maximum(values: Float[Array, "n batch"], rtol: float) -> Int[Array, " 
     """
     levels = [materialized(values)]
     while (n := len(levels[-1])) > 1:
-        strides = (np.minimum(np.arange(j, n + j, _FOLD), n - 1) for j in range(min(_FOLD, n)))
-        members = (levels[-1].at[rows].get(mode="promise_in_bounds") for rows in strides)
+        starts = _FOLD * jnp.arange(-(-n // _FOLD), dtype=np.int32)
+        strides = (jnp.minimum(starts + j, n - 1) for j in range(min(_FOLD, n)))
+        members = (take_rows(levels[-1], rows) for rows in strides)
         levels.append(materialized(reduce(jnp.maximum, members)))
     best = levels.pop()
     threshold, index = best - rtol * jnp.abs(best), jnp.zeros(best.shape, np.int32)

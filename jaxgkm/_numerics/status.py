@@ -21,7 +21,7 @@ class Status(IntEnum):
     SINGULAR = 3
     NOT_FINITE = 4
     TOO_FEW_VALUES = 5
-    DECREASING_PENALTY = 6
+    INVALID_PENALTY = 6
     INFINITE_MEAN = 7
     INACCURATE = 8
 
@@ -39,7 +39,7 @@ _MESSAGES = {
     Status.NOT_FINITE: "the input, or a function of it, holds NaN or infinity",
     Status.TOO_FEW_VALUES: "the data has fewer distinct values than k, not counting rows of"
     " weight 0",
-    Status.DECREASING_PENALTY: "the penalty decreases somewhere; it must be non-decreasing in r",
+    Status.INVALID_PENALTY: "the penalty must be finite at 0, continuous and non-decreasing in r",
     Status.INFINITE_MEAN: "the penalty or integrand has no finite mean under this distribution,"
     " or tails too heavy to integrate; use one that grows more slowly",
     Status.INACCURATE: "the integrand jumps, kinks or oscillates where no break is named, so its"

@@ -22,6 +22,7 @@ from jaxgkm._numerics.precision import (
 )
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.staging import ScalarFunction, Staged
+from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import failed, nan_where, report
 from jaxgkm.distributions.drawing import draw, uniform
 from jaxgkm.distributions.integrals import integral_status, integrate
@@ -30,7 +31,7 @@ from jaxgkm.distributions.measure import Measure
 NO_GROUP = -1
 
 
-class Distribution(eqx.Module):
+class Distribution(Printable):
     """A law on the line, whose mass belongs to groups numbered from 0."""
 
     @property

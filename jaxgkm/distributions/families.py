@@ -14,15 +14,15 @@ from jaxtyping import Array, Bool, Float
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.normal import LEAST_TAIL, normal_deviate
-from jaxgkm._numerics.precision import working_dtype
+from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.quadrature import Mesh, panels
 from jaxgkm.distributions.base import Distribution
 from jaxgkm.distributions.measure import Measure
 
 _NORMAL_KNOTS = (1.5, 3, 4.5, 6.5, 9, 12, 16, 24, 36)
 _STUDENT_KNOTS = (0.3, 0.8, 1.4, 2, 2.6, 3.3, 4.5, 7, 12, 22, 42, 80, 130, 170)
-# Beyond this, the incomplete beta function loses the eighth digit.
-_LARGEST_DF = 1e6
+# Below these, T² overflows where mass is left; above, the beta function loses the eighth digit.
+_LEAST_DF, _LARGEST_DF = 0.1, 1e6
 
 
 def _log_of_largest() -> float:
@@ -163,7 +163,9 @@ class LogNormal(Family):
         self.shift = checks.as_number("shift", shift)
 
     def _position(self, s: Array) -> Array:
-        return self.shift + jnp.exp(self.meanlog + self.sdlog * s)
+        # Rounding must not put a node on the edge of the support, where f may be singular.
+        least = jnp.where(s == -np.inf, 0.0, machine_epsilon() * jnp.abs(self.shift))
+        return self.shift + jnp.maximum(jnp.exp(self.meanlog + self.sdlog * s), least)
 
     def _latent(self, x: Array) -> Array:
         outside = x <= self.shift
@@ -190,8 +192,8 @@ class StudentT(Family):
         self.df = checks.require(
             "df",
             checks.as_positive("df", df),
-            lambda df: df <= _LARGEST_DF,
-            f"at most {_LARGEST_DF:g} (use Normal beyond that)",
+            lambda df: (df >= _LEAST_DF) & (df <= _LARGEST_DF),
+            f"from {_LEAST_DF} to {_LARGEST_DF:g} (use Normal beyond that)",
         )
         self.loc = _as_location(loc)
         self.scale = checks.as_positive("scale", scale)

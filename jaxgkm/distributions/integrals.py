@@ -33,14 +33,12 @@ def smooth_nodes(
     return jnp.concatenate(x), jnp.concatenate(weights)
 
 
-def _weighted_sum(f: Integrand, x: Array, weights: Array, nodes: bool = True) -> PyTree:
+def _weighted_sum(f: Integrand, x: Array, weights: Array, undefined: float = 0.0) -> PyTree:
+    """Σ weights · f(x), with `undefined` for an f that is not finite where the weight is 0."""
+
     def total(values: Array) -> Array:
         w = weights.reshape(-1, *[1] * (values.ndim - 1))
-        if nodes:
-            # A panel of no width lies on a break, where f may be singular. Its weight still has a
-            # derivative, so only 0 × ∞ is dropped.
-            values = jnp.where((w == 0) & ~jnp.isfinite(values), 0, values)
-        return (w * values).sum(axis=0)
+        return (w * jnp.where((w == 0) & ~jnp.isfinite(values), undefined, values)).sum(axis=0)
 
     return jax.tree.map(total, f(x))
 
@@ -50,7 +48,11 @@ def integrate(
 ) -> PyTree:
     """∫ f, where f is smooth but for the `breaks`, and may be singular at those in `cusps`."""
     # Summed apart, so that a batch over an atom's position does not repeat the quadrature.
-    sums = [_weighted_sum(f, measure.atoms, measure.masses, False)] if measure.atoms.size else []
+    sums = []
+    if measure.atoms.size:
+        # An atom of no mass adds nothing, but the derivative in its mass must not look plausible.
+        absurd = float(np.finfo(measure.masses.dtype).max)
+        sums.append(_weighted_sum(f, measure.atoms, measure.masses, absurd))
     if measure.stacks:
         sums.append(_weighted_sum(f, *smooth_nodes(measure, breaks, cusps, mesh)))
     return jax.tree.map(lambda *parts: reduce(jnp.add, parts), *sums)

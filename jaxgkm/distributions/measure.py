@@ -141,11 +141,12 @@ class Measure:
         x = bisect(reached, jnp.full_like(q, -np.inf), jnp.full_like(q, np.inf))
         # The CPU takes subnormal numbers for 0, so bisection overshoots an atom there.
         x = jnp.where(x == 0, 0.0, x)
-        low, high = self._support()
+        low, high = self.support
         x = jnp.where(q == 0, low, jnp.where(q == 1, high, x))
         return jnp.where(jnp.isnan(sum(cumulative(x)) + q), np.nan, x)
 
-    def _support(self) -> tuple[Array, Array]:
+    @property
+    def support(self) -> tuple[Array, Array]:
         ends, masses = self.atoms, self.masses
         if self.stacks:
             limits = self.each(lambda family: family._position(jnp.array([-np.inf, np.inf])))

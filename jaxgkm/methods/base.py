@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics.precision import precise
+from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import Status
 from jaxgkm.distributions import Distribution
 from jaxgkm.methods.batch import Batch
@@ -17,7 +18,7 @@ from jaxgkm.rules import NearestCenter
 _RULE = jax.tree.structure(NearestCenter([0.0]))
 
 
-class Fit(eqx.Module):
+class Fit(Printable):
     """A fitted method. From `fit_batch`, every field has a leading axis of replicates.
 
     Attributes:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgkm._numerics.sorting import argsort, materialized, prefix_sums, sort
+from jaxgkm._numerics.sorting import argsort, materialized, prefix_sums, sort, take_rows
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,19 @@ class Side(NamedTuple):
 class Line(ABC):
     """Sorted samples, with the replicates last so that work on a row fills the vector lanes.
 
-    Sums are of values less their `median`, so that they do not cancel, and times `unit`, a power
+    Sums are of values less their median, so that they do not cancel, and times `unit`, a power
     of 2 that keeps their squares in range.
     """
 
     def __init__(self, values: Float[Array, "n R"], median: Float[Array, " R"]) -> None:
-        self.values, self.median = values, median.astype(np.float64)
+        self.values = values
         low, high = values[0].astype(np.float64), values[-1].astype(np.float64)
         exponent = (jax.lax.bitcast_convert_type(high / 2 - low / 2, np.int64) >> 52) - 1022
         self.unit = jax.lax.bitcast_convert_type(
             (1023 - jnp.clip(exponent, -999, 999)) << 52, np.float64
         )
-        self.unit, offset = materialized((self.unit, self.median * self.unit))
-        self.standard = values.astype(np.float64) * self.unit[None] - offset[None]
+        self.unit, self.offset = materialized((self.unit, median.astype(np.float64) * self.unit))
+        self.standard = values.astype(np.float64) * self.unit[None] - self.offset[None]
 
     @property
     @abstractmethod
@@ -84,7 +84,7 @@ class Line(ABC):
         )
         first = self.at(jnp.stack([jnp.zeros_like(size), size]))
         last = self.at(jnp.stack([size - 1, jnp.full_like(size, len(self.values) - 1)]))
-        means = self.median[None] + np.array([[1], [-1]]) * (total / mass / self.unit[None])
+        means = (self.offset[None] + np.array([[1], [-1]]) * total / mass) / self.unit[None]
         means = jnp.clip(means, first, last)
         # Rounding in a sum grows with the whole range, and a mean divides it by its own mass.
         rounding = mass.sum(axis=0, keepdims=True) / mass / self.unit[None]
@@ -103,15 +103,13 @@ class EqualLine(Line):
     def sides(self) -> tuple[Side, Side]:
         n, sums = len(self.values), prefix_sums(self.standard)
 
-        def first(count: Int[np.ndarray, " splits"]) -> Array:
-            rows = sums.at[np.maximum(count - 1, 0)].get(mode="promise_in_bounds")
-            return rows if count.all() else rows * (count > 0)[:, None]
+        def halves(twice: Int[Array, " splits"]) -> Array:
+            # Half of one row has no whole row below it.
+            lower = take_rows(sums, jnp.maximum((twice >> 1) - 1, 0)) * (twice > 1)[:, None]
+            return lower + take_rows(sums, (twice - 1) >> 1)
 
-        def halves(twice: Int[np.ndarray, " splits"]) -> Array:
-            return first(twice // 2) + first((twice + 1) // 2)
-
-        size = np.arange(1, n, dtype=np.int32)
-        mass, left, whole = jnp.asarray(size[:, None], np.float64), sums[:-1], sums[-1:]
+        size = jnp.arange(1, n, dtype=np.int32)
+        mass, left, whole = size[:, None].astype(np.float64), sums[:-1], sums[-1:]
         right = Side(n - mass, left - whole, halves(n + size) - 2 * whole)
         return Side(mass, left, halves(size)), right
 

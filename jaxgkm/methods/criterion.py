@@ -5,9 +5,10 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxgkm._numerics.derivatives import by_jacobian
+from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.integrals import integral_status, integrate
 from jaxgkm.distributions.measure import Measure
@@ -54,6 +55,19 @@ class Criterion:
 
     def _integral(self, term: Term, t: Float[Array, " k"], measure: Measure) -> PyTree:
         return integrate(measure, partial(term, t), *self.boundaries(t))
+
+    @property
+    def has_invalid_penalty(self) -> Bool[Array, ""]:
+        """Whether Ω is infinite at 0, falls, or jumps, over the distances that matter."""
+        omega, scale = self.penalty, self.measure.scale
+        values, size = (
+            omega(scale * np.append(0, np.geomspace(1e-4, 1e6, 200))),
+            jnp.abs(omega(scale)),
+        )
+        falls = jnp.diff(values) < -1e3 * machine_epsilon() * (jnp.abs(values[1:]) + size)
+        below, above = (omega(self.kinks * (1 + side * machine_epsilon())) for side in (-4, 4))
+        jumps = above - below > machine_epsilon() ** 0.3 * (jnp.abs(above) + size)
+        return jnp.isinf(values[0]) | falls.any() | jumps.any()
 
     def status(self, t: Float[Array, " k"]) -> Int[Array, ""]:
         """Whether the objective is finite and accurate at t."""

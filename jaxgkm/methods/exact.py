@@ -95,6 +95,7 @@ def _solve(solver: Callable[[Batch], tuple[Array, Array]], batch: Batch) -> _Sol
     status = first_status(
         (~line.is_finite, Status.NOT_FINITE),
         (line.values[0] == line.values[-1], Status.TOO_FEW_VALUES),
+        (~jnp.isfinite(centers).all(axis=1), Status.NOT_FINITE),
     )
     return _Solution(centers.astype(batch.x.dtype), anchors, status)
 

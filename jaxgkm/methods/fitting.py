@@ -13,6 +13,9 @@ from jaxgkm.distributions.base import Distribution, Sample, as_distribution
 from jaxgkm.methods.base import Fit, Method, require_method
 from jaxgkm.methods.batch import Batch
 
+# A fit holds some 50 bytes for each row, and counts rows in 32 bits.
+_MOST_ROWS = 200_000_000
+
 
 @precise
 def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = None) -> Fit:
@@ -81,6 +84,8 @@ def _as_centers(name: str, centers: Any, method: Method) -> Any:
 
 
 def require_rows(n: int, method: Method) -> None:
+    if n > _MOST_ROWS:
+        raise ValueError(f"a sample may have at most {_MOST_ROWS:,} rows, but n is {n:,}")
     if n < method.k:
         raise ValueError(f"a sample of n = {n} rows has fewer distinct values than k = {method.k}")
 

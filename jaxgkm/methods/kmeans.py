@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics import checks
@@ -138,11 +137,11 @@ def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None
     tol = jnp.asarray(machine_epsilon() ** 0.6 if method.tol is None else method.tol)
     best, tied = search(criterion, starts, count, tol, jnp.array(method.max_iter), init is None)
 
-    costs = method.penalty(measure.scale * np.append(0, np.geomspace(1e-4, 1e6, 200)))
-    falls = jnp.diff(costs) < -1e3 * machine_epsilon() * (jnp.abs(costs[1:]) + jnp.abs(costs[80]))
+    low, high = measure.support
     integrals = criterion.status(best.centers)
     status = first_status(
-        (falls.any(), Status.DECREASING_PENALTY),
+        (low == high, Status.TOO_FEW_VALUES),
+        (criterion.has_invalid_penalty, Status.INVALID_PENALTY),
         (failed(integrals), integrals),
         (~best.converged, Status.NOT_CONVERGED),
         (best.flat, Status.SINGULAR),

@@ -98,9 +98,13 @@ def _second_order(functional: Staged, x: Array) -> PyTree:
 def _require_finite(result: PyTree, x: Array, functional: Functional, F: Distribution) -> None:
     for leaf in jax.tree.leaves(result):
         values, points = concrete(leaf), concrete(x)
-        if values is None or points is None or np.isfinite(values).all():
+        if (
+            values is None
+            or points is None
+            or (finite := abs(values) < np.finfo(values.dtype).max ** 0.9).all()
+        ):
             continue
         # Run eagerly, the functional raises with the cause if the model is at fault.
         functional(F)
-        first = np.argwhere(~np.isfinite(values))[0, 0]
+        first = np.argwhere(~finite)[0, 0]
         raise ValueError(f"the functional has no finite derivative in ε at x = {points[first]}")

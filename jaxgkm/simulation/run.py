@@ -49,7 +49,7 @@ def simulate(
         replicates: The samples from each scenario.
         key: A JAX random key.
         dtype: float64, or float32, which is faster.
-        progress: Whether to show a progress bar. By default it appears after two seconds.
+        progress: Whether to show a progress bar. By default it appears after five seconds.
         statistics: JAX functions (fit, sample) ↦ one number, by name, to report besides
             `training_error` and `test_error`.
         keep_values: Keep each replicate's statistics, in `Study.values`.
@@ -76,9 +76,8 @@ def simulate(
     bar = tqdm(
         total=len(scenarios) * replicates,
         unit=" replicates",
-        unit_scale=True,
         disable=progress is False,
-        delay=0 if progress else 2,
+        delay=0 if progress else 5,
     )
     with eager_float64(), bar:
         key = checks.as_key(key)
