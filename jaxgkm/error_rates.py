@@ -83,7 +83,7 @@ def require_orderable(F: Distribution, clusters: int) -> None:
 def groups_in_order(F: Distribution, count: int) -> Int[Array, " count"]:
     """The groups from left to right, by their medians."""
     require_orderable(F, count)
-    clean = F._uncontaminated()
+    clean = F._uncontaminated
     medians = jnp.stack([clean._measure(group).median for group in range(count)])
     # A group with no rows has no median; the groups then keep their own order.
     return jnp.where(jnp.isnan(medians).any(), jnp.arange(count), jnp.argsort(medians))
@@ -91,7 +91,7 @@ def groups_in_order(F: Distribution, count: int) -> Int[Array, " count"]:
 
 def _count_groups(F: Distribution, clusters: int) -> int:
     # A sample may by chance hold no row of its last groups.
-    return max(F.n_groups, clusters) if isinstance(F._uncontaminated(), Sample) else F.n_groups
+    return max(F.n_groups, clusters) if isinstance(F._uncontaminated, Sample) else F.n_groups
 
 
 def _best_groups(masses: Float[Array, "groups k"]) -> Int[Array, " k"]:

@@ -12,10 +12,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.derivatives import implicit_roots
 from jaxgkm._numerics.precision import compiled, concrete, is_traced, machine_epsilon, precise
+from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.sorting import sort
-from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions.base import Distribution, require_distribution
 from jaxgkm.distributions.integrals import smooth_nodes

@@ -85,8 +85,9 @@ def test_a_median_sticks_to_an_atom_and_follows_it():
 
 def test_the_symmetric_solution_is_not_assumed():
     groups = [gkm.Mixture([gkm.Normal(m, 1), gkm.Normal(m, 10)], [0.9, 0.1]) for m in (-1, 1)]
-    with pytest.warns(RuntimeWarning, match="tie"):
+    with pytest.warns(RuntimeWarning, match="tie") as caught:
         fit = gkm.fit(MEANS, gkm.Mixture(groups))
+    assert caught[0].filename == __file__
     assert fit.status == gkm.Status.TIED
     assert_allclose(np.sort(abs(fit.centers[:, 0])), [0.348, 12.094], atol=1e-3)
 

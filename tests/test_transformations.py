@@ -1,5 +1,6 @@
 """Precision, a caller's `jit`, `vmap` and `grad`, recompiling, and lowering for a GPU."""
 
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,8 @@ from numpy.testing import assert_allclose
 
 import jaxgkm as gkm
 from jaxgkm import penalties
+from jaxgkm._numerics.batching import ONE_CORE_EACH
+from jaxgkm._numerics.sorting import materialized, prefix_sums
 
 X = np.array([-3.0, 0.7, 2.5])
 ROWS = 1e8 + np.array([0.25, 0.5, 4.0, 4.5])
@@ -149,6 +152,17 @@ def test_new_numbers_compile_nothing(compilations):
     compilations.clear()
     work(np.float64(-2), 0.3, -40, 0.04, 1, 900)
     assert not compilations
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these hints are for the CPU")
+def test_xla_still_honours_the_hints_that_speed_leans_on():
+    def work(x):
+        return prefix_sums(materialized(jnp.exp(x)))
+
+    program = jax.jit(work, compiler_options=ONE_CORE_EACH).lower(jnp.ones((99, 512)))
+    calls = re.findall(r" call\(.*", program.compile().as_text())
+    assert any("_identity" in call for call in calls)
+    assert any("xla_cpu_small_call" in call for call in calls)
 
 
 def test_lowers_for_a_gpu_without_calling_the_host():

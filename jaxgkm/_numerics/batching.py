@@ -31,12 +31,12 @@ _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_cou
 _HELPERS = ThreadPoolExecutor(_CORES, "jaxgkm")
 
 
-def chunk_size(n: int) -> int:
+def chunk_size(n: int, values: int = 2**16) -> int:
     """How many samples of n rows to work on at a time."""
     if jax.default_backend() != "cpu":
         return max(1, min(2**16, 2**24 // n))
-    # A chunk should fit the L2 cache, and fill the vector lanes while memory allows.
-    return max(min(512, 8 * (2**16 // n // 8)), min(16, max(1, 2**22 // n)))
+    # About that many values fit the L2 cache. A chunk should also fill the vector lanes while memory allows.
+    return max(min(512, 8 * (values // n // 8)), min(16, max(1, 2**22 // n)))
 
 
 def share_out(count: int, size: int, most: int) -> list[slice]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
-from inspect import getfullargspec
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -53,7 +52,7 @@ def detached(tree: T) -> T:
         known = concrete(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
         return jax.lax.stop_gradient(leaf) if known is None else known
 
-    return jax.tree.map(detach, tree)
+    return jax.tree.map(detach, tree) if transforming() and is_traced(tree) else tree
 
 
 @contextmanager
@@ -64,7 +63,7 @@ def eager_float64() -> Iterator[None]:
 
 
 def _is_function(node: Any) -> bool:
-    return isinstance(node, ScalarFunction)
+    return type(node) is ScalarFunction
 
 
 def _may_be_traced(arguments: tuple[Any, ...]) -> bool:
@@ -108,6 +107,15 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 
 def prepared(tree: T) -> T:
     """Stage users' functions, and give all floats one type so that none compiles anew."""
+    leaves, form = _prepared_leaves(tree)
+    return jax.tree.unflatten(form, leaves)
+
+
+def _prepared_leaves(tree: PyTree) -> tuple[list, Any]:
+    leaves, form = jax.tree.flatten(tree, is_leaf=_is_function)
+    if any(map(_is_function, leaves)):
+        staged = [leaf.staged() if _is_function(leaf) else leaf for leaf in leaves]
+        leaves, form = jax.tree.flatten(jax.tree.unflatten(form, staged))
     dtype = working_dtype()
 
     def cast(leaf: Any) -> Any:
@@ -118,8 +126,7 @@ def prepared(tree: T) -> T:
         # A new view: JAX 0.10 remembers an array object in the first precision that it met it in.
         return np.asarray(leaf, dtype).view()
 
-    tree = jax.tree.map(lambda n: n.staged() if _is_function(n) else n, tree, is_leaf=_is_function)
-    return jax.tree.map(cast, tree)
+    return list(map(cast, leaves)), form
 
 
 def run_now(jitted: Callable[..., T], *args: Any, **static: Any) -> T:
@@ -133,11 +140,18 @@ def run_now(jitted: Callable[..., T], *args: Any, **static: Any) -> T:
 
 
 def compiled(function: Callable[..., T]) -> Callable[..., T]:
-    """`jit` with `prepared` arguments, and `run_now`. Keyword-only parameters are static."""
-    jitted = jax.jit(function, static_argnames=getfullargspec(function).kwonlyargs)
+    """`jit` with `prepared` arguments, and `run_now`. Keyword arguments are static."""
+
+    # Modules are slow to flatten, so that is done once.
+    def flat(leaves: list, *, form: Any, static: tuple) -> T:
+        return function(*jax.tree.unflatten(form, leaves), **dict(static))
+
+    flat.__name__ = function.__name__
+    jitted = jax.jit(flat, static_argnames=("form", "static"))
 
     @wraps(function)
     def wrapper(*args: Any, **static: Any) -> T:
-        return run_now(jitted, *prepared(args), **static)
+        leaves, form = _prepared_leaves(args)
+        return run_now(jitted, leaves, form=form, static=tuple(static.items()))
 
     return wrapper

@@ -1,6 +1,6 @@
 """Sorting, prefix sums and selection, in the forms that are fast on each platform."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -47,12 +47,29 @@ def argsort(x: Float[Array, "*batch n"]) -> Int[Array, "*batch n"]:
 
 
 def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
-    """Cumulative sums down the first axis. On the CPU a loop is five times faster than `cumsum`."""
+    """Cumulative sums down the first axis. It has no derivative.
 
-    def by_loop(x: Array) -> Array:
-        return lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros_like(x[0]), x)[1]
+    On the CPU a loop is five times faster than `cumsum`, if XLA makes one kernel of it.
+    """
 
-    return lax.platform_dependent(x, cpu=by_loop, default=lambda x: jnp.cumsum(x, axis=0))
+    def in_one_kernel(x: Array) -> Array:
+        with set_xla_metadata(inlineable="false", xla_cpu_small_call="true"):
+            return _accumulate(x)
+
+    plain = partial(jnp.cumsum, axis=0)
+    return lax.platform_dependent(lax.stop_gradient(x), cpu=in_one_kernel, default=plain)
+
+
+@jax.jit
+def _accumulate(x: Array) -> Array:
+    def add(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, x = state
+        total += lax.dynamic_index_in_dim(x, row, 0, False, allow_negative_indices=False)
+        return total, lax.dynamic_update_index_in_dim(
+            x, total, row, 0, allow_negative_indices=False
+        )
+
+    return lax.fori_loop(0, len(x), add, (jnp.zeros_like(x[0]), x))[1]
 
 
 @jax.jit

@@ -72,7 +72,8 @@ def report(status: ArrayLike, action: str) -> None:
     message = Status(int(known)).message
     if failed(known):
         raise ValueError(f"cannot {action}: {message}")
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    # Only `fit` on a distribution has doubts, and its caller is this far up.
+    warnings.warn(message, RuntimeWarning, stacklevel=6)
 
 
 def report_batch(status: ArrayLike) -> None:

@@ -20,9 +20,9 @@ from jaxgkm._numerics.precision import (
     prepared,
     working_dtype,
 )
+from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.staging import ScalarFunction, Staged
-from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import failed, nan_where, report
 from jaxgkm.distributions.drawing import draw, uniform
 from jaxgkm.distributions.integrals import integral_status, integrate
@@ -67,10 +67,12 @@ class Distribution(Printable):
             root = child._anchored(root)
         return root
 
+    @property
     def _unperturbed(self) -> "Distribution":
         """The law without that contamination: equal to it in value, but free of ε and x."""
         return self
 
+    @property
     def _uncontaminated(self) -> "Distribution":
         return self
 
@@ -93,7 +95,7 @@ class Distribution(Printable):
     def quantile(self, q: Float[ArrayLike, "*batch"]) -> Float[Array, "*batch"]:
         """The least x with P(X ≤ x) ≥ q."""
         q = checks.probabilities("q", checks.as_real("q", q))
-        return _quantile(self, q, _find_quantile(*detached((self._unperturbed(), q))))
+        return _quantile(self, q, _find_quantile(*detached((self._unperturbed, q))))
 
     @precise
     def expect(
@@ -111,7 +113,7 @@ class Distribution(Printable):
         """
         pieces = [checks.as_real("breaks", piece) for piece in jax.tree.leaves(breaks)]
         staged = prepared(ScalarFunction(f))
-        status = _expect_status(*detached((self._unperturbed(), staged, pieces)))
+        status = _expect_status(*detached((self._unperturbed, staged, pieces)))
         report(status, "take this expectation")
         return _expect(self, staged, pieces, status)
 
@@ -228,7 +230,7 @@ def _find_quantile(F: Distribution, q: Array) -> Array:
 
 @compiled
 def _quantile(F: Distribution, q: Array, x: Array) -> Array:
-    pinned, pins = F._unperturbed()._measure().follow_atoms(x)
+    pinned, pins = F._unperturbed._measure().follow_atoms(x)
     return (
         F._measure()
         .differentiable_quantiles(q.ravel(), F._anchored(x), pinned, pins)

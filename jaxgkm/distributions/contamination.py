@@ -26,12 +26,16 @@ class Contaminated(Distribution):
     def _children(self) -> tuple[Distribution, ...]:
         return self.clean, self.outliers
 
+    @property
     def _unperturbed(self) -> Distribution:
-        clean, outliers = self.clean._unperturbed(), self.outliers._unperturbed()
+        if not self._is_perturbed:
+            return self
+        clean, outliers = self.clean._unperturbed, self.outliers._unperturbed
         return Contaminated(clean, outliers, self.eps, self.group)
 
+    @property
     def _uncontaminated(self) -> Distribution:
-        return self.clean._uncontaminated()
+        return self.clean._uncontaminated
 
     def _measure(self, group: int | None = None) -> Measure:
         terms = [(1 - self.eps, self.clean._measure(group))]
@@ -51,8 +55,9 @@ class Perturbed(Contaminated):
     def _is_perturbed(self) -> bool:
         return True
 
+    @property
     def _unperturbed(self) -> Distribution:
-        return self.clean._unperturbed()
+        return self.clean._unperturbed
 
     def _anchored(self, root: Array) -> Array:
         # A root that stays outside the batch over x saves m quadratures. But JAX cannot then

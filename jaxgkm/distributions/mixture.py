@@ -44,10 +44,11 @@ class Mixture(Distribution):
     def _children(self) -> tuple[Distribution, ...]:
         return self.components
 
+    @property
     def _unperturbed(self) -> Distribution:
         if not self._is_perturbed:
             return self
-        return Mixture([F._unperturbed() for F in self.components], self.weights)
+        return Mixture([F._unperturbed for F in self.components], self.weights)
 
     def _measure(self, group: int | None = None) -> Measure:
         if group == NO_GROUP:

@@ -23,7 +23,7 @@ class Criterion:
 
     def __init__(self, penalty: Penalty, F: Distribution) -> None:
         # Centres and points are measured from here, so that a remote model keeps its digits.
-        self.origin = F._unperturbed()._measure().origin
+        self.origin = F._unperturbed._measure().origin
         self.penalty, self.measure = penalty, F._measure().shifted(-self.origin)
         self.kinks, self.perturbed = jnp.asarray(penalty.kinks), F._is_perturbed
 

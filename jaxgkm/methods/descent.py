@@ -91,7 +91,7 @@ def descend(criterion: Criterion, start: Float[Array, " k"], tol: Array, max_ite
     measure = criterion.measure
     tolerance = jnp.maximum(tol, 4 * machine_epsilon()) * measure.scale
     # Near the optimum a good step gains less than the objective's rounding error.
-    slack = 1 + machine_epsilon() ** 0.75
+    slack = machine_epsilon() ** 0.75
 
     def unfinished(state: tuple[Point, Array, Array]) -> Array:
         point, radius, iteration = state
@@ -104,7 +104,7 @@ def descend(criterion: Criterion, start: Float[Array, " k"], tol: Array, max_ite
         trial = examine(
             criterion, jnp.sort(_advance(point.centers, step, measure.atoms)), tolerance
         )
-        better = trial.objective - point.objective <= (slack - 1) * jnp.abs(trial.objective)
+        better = trial.objective - point.objective <= slack * jnp.abs(trial.objective)
         moved = jnp.abs(trial.centers - point.centers).max()
         radius = jnp.where(better, jnp.maximum(radius, 2 * moved), moved / 4)
         return (

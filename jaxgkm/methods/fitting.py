@@ -40,7 +40,7 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
     F = as_distribution("data", data)
     if init is not None:
         init = _as_centers("init", init, method)
-        if F._unperturbed().is_discrete:
+        if F._unperturbed.is_discrete:
             raise NotImplementedError("init is not supported on data, whose fit is exact")
     if not isinstance(F, Sample):
         return method._fit_distribution(F, init)
@@ -60,7 +60,8 @@ def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
     x = checks.as_points("x", x, axes=2)
     replicates, n = x.shape
     require_rows(n, method)
-    size = min(2 * chunk_size(n), 1 << (replicates - 1).bit_length())
+    # Each chunk is a call of its own here, so they are larger than a study's.
+    size = min(chunk_size(n, 2**17), 1 << (replicates - 1).bit_length())
     result = map_chunks(_fit_samples, prepared(method), x, size)
     report_batch(result.status)
     return result

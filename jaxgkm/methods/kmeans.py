@@ -66,18 +66,14 @@ class GeneralizedKMeans(Method):
         self.max_iter = checks.as_count("max_iter", max_iter, 0)
         self.tol = tol
 
-    def _require_two(self) -> None:
-        if self.k != 2:
-            raise NotImplementedError(f"k is {self.k}, and only k = 2 can be fitted")
-
     def _objective(self, centers: Float[Array, " k"], F: Distribution) -> Float[Array, ""]:
         penalty = prepared(self.penalty)
-        status = _objective_status(*detached((penalty, centers, F._unperturbed())))
+        status = _objective_status(*detached((penalty, centers, F._unperturbed)))
         report(status, "compute the objective")
         return _objective(penalty, centers, F, status)
 
     def _require_fits_data(self) -> None:
-        self._require_two()
+        _require_two(self.k)
         if not has_exact_solver(self.penalty):
             raise NotImplementedError(
                 "data can only be fitted with penalties.Squared() or penalties.Absolute();"
@@ -89,16 +85,21 @@ class GeneralizedKMeans(Method):
         return fit_exactly(self.penalty, batch)
 
     def _fit_distribution(self, F: Distribution, init: Float[Array, " k"] | None) -> Fit:
-        self._require_two()
+        _require_two(self.k)
         method = prepared(self)
-        optimum = _find_optimum(*detached((method, F._unperturbed(), init)))
+        optimum = _find_optimum(*detached((method, F._unperturbed, init)))
         status = concrete(optimum.status)
         if F._is_perturbed and status in (Status.NOT_CONVERGED, Status.TIED, Status.SINGULAR):
             raise ValueError(f"there is no influence function: {Status(int(status)).message}")
         report(optimum.status, "fit")
-        centers = _differentiable_centers(method.penalty, F, optimum)
+        centers = _differentiable_centers(method.penalty, F, optimum, init)
         objective = _objective(method.penalty, centers, F, optimum.status)
-        return Fit(_arranged(centers, init), objective, None, optimum.status)
+        return Fit(centers, objective, None, optimum.status)
+
+
+def _require_two(k: int) -> None:
+    if k != 2:
+        raise NotImplementedError(f"k is {k}, and only k = 2 can be fitted")
 
 
 class _Optimum(NamedTuple):
@@ -116,7 +117,7 @@ def _objective_status(penalty: Penalty, centers: Array, F: Distribution) -> Arra
 @compiled
 def _objective(penalty: Penalty, centers: Array, F: Distribution, status: Array) -> Array:
     criterion = Criterion(penalty, F)
-    value = criterion.mean(criterion.loss, jnp.sort(centers) - criterion.origin)
+    value = criterion.mean(criterion.loss, jnp.sort(centers.ravel()) - criterion.origin)
     return nan_where(failed(status) | jnp.isnan(centers).any(), value)
 
 
@@ -152,12 +153,12 @@ def _find_optimum(method: GeneralizedKMeans, F: Distribution, init: Array | None
 
 @compiled
 def _differentiable_centers(
-    penalty: Penalty, F: Distribution, optimum: _Optimum
-) -> Float[Array, " k"]:
+    penalty: Penalty, F: Distribution, optimum: _Optimum, init: Array | None
+) -> Float[Array, "k 1"]:
     """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
     criterion = Criterion(penalty, F)
     # A stuck centre is no root of the score: it follows its atom.
-    _, pins = F._unperturbed()._measure().shifted(-criterion.origin).follow_atoms(optimum.centers)
+    _, pins = F._unperturbed._measure().shifted(-criterion.origin).follow_atoms(optimum.centers)
 
     def equation(t: Array) -> Array:
         return jnp.where(optimum.stuck, t - pins, criterion.mean(criterion.score, t))
@@ -166,9 +167,5 @@ def _differentiable_centers(
     harmless_tie = (optimum.status == Status.TIED) & (not F._is_perturbed)
     exists = (optimum.status == Status.SUCCESS) | harmless_tie
     t = implicit_root(equation, F._anchored(optimum.centers), exists)
-    return nan_where(failed(optimum.status), t + criterion.origin)
-
-
-@compiled
-def _arranged(centers: Float[Array, " k"], init: Array | None) -> Float[Array, "k 1"]:
-    return (centers if init is None else centers[jnp.argsort(jnp.argsort(init))])[:, None]
+    t = t if init is None else t[jnp.argsort(jnp.argsort(init))]
+    return nan_where(failed(optimum.status), t + criterion.origin)[:, None]

@@ -13,9 +13,12 @@ class Moments:
     def add(self, values: np.ndarray) -> None:
         """Merge a block of replicates, on the last axis (Chan, Golub and LeVeque, 1979)."""
         finite = np.isfinite(values)
-        count = finite.sum(axis=-1)
-        mean = np.where(finite, values, 0).sum(axis=-1) / np.maximum(count, 1)
-        squares = (np.where(finite, values - mean[..., None], 0) ** 2).sum(axis=-1)
+        count = np.count_nonzero(finite, axis=-1)
+        # A mask is slow, and mostly not needed.
+        kept = True if finite.all() else finite
+        mean = values.sum(axis=-1, where=kept) / np.maximum(count, 1)
+        deviations = values - mean[..., None]
+        squares = np.square(deviations, out=deviations).sum(axis=-1, where=kept)
         share, gap = count / np.maximum(self.count + count, 1), mean - self._mean
         self._squares += squares + gap * (gap * self.count * share)
         self._mean += gap * share
