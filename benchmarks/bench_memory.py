@@ -8,7 +8,8 @@ MOST_MB, MOST_GROWTH = 1000, 1.5
 STUDY = """
 import jax, jaxgkm as gkm
 from bench_simulate import F, METHODS
-gkm.simulate(METHODS, dict(s=gkm.Scenario(F, -4.0, 0.05)), 500, {}, jax.random.key(0), progress=False)
+scenarios = dict(s=gkm.Scenario(F, -4.0, 0.05))
+gkm.simulate(METHODS, scenarios, 500, {}, jax.random.key(0), progress=False)
 """
 
 

@@ -116,11 +116,20 @@ def test_a_break_carries_mass_even_on_a_knot(edge):
         assert_allclose(jax.hessian(below)(edge), -edge * stats.norm.pdf(edge), atol=1e-10)
 
 
+@pytest.mark.parametrize("df", [0.1, 1, 2.5, 8, 11.6, 30, 61, 1e3, 1e9])
+def test_student_tails_keep_their_digits(df):
+    x = -np.concatenate([np.linspace(0, 30, 601), np.geomspace(1e-9, 1e20, 200)])
+    # At df = 1, SciPy's t loses digits near 0 and its Cauchy does not.
+    law = stats.cauchy() if df == 1 else stats.t(df)
+    assert_allclose(gkm.StudentT(df).cdf(x), law.cdf(x), rtol=2e-11, atol=1e-290)
+
+
 def test_student_cdf_derivatives():
     with jax.enable_x64(True):
         assert_allclose(jax.grad(gkm.StudentT(3).cdf)(0.0), stats.t.pdf(0, 3))
-        slope = jax.grad(lambda df: gkm.StudentT(df).cdf(1.3))(3.0)
-    assert_allclose(slope, oracles.derivative(lambda df: stats.t.cdf(1.3, df), 3.0, 1e-3), 1e-8)
+        for x, df in (1.3, 3.0), (-5.0, 3.0), (-4.0, 40.0), (0.0, 2.0):
+            expected = oracles.derivative(lambda df, x=x: stats.t.cdf(x, df), df, 1e-3)
+            assert_allclose(jax.grad(lambda df, x=x: gkm.StudentT(df).cdf(x))(df), expected, 1e-8)
 
 
 def test_a_changed_closure_is_seen_and_compiles_nothing(compilations):

@@ -35,7 +35,7 @@ def chunk_size(n: int, values: int = 2**16) -> int:
     """How many samples of n rows to work on at a time."""
     if jax.default_backend() != "cpu":
         return max(1, min(2**16, 2**24 // n))
-    # About that many values fit the L2 cache. A chunk should also fill the vector lanes while memory allows.
+    # About that many values fit the L2 cache. While memory allows, fill the vector lanes too.
     return max(min(512, 8 * (values // n // 8)), min(16, max(1, 2**22 // n)))
 
 

@@ -18,7 +18,7 @@ def derivative(function: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]
 
 
 def _moving(function: Staged, tangent: Staged) -> tuple[Callable[..., PyTree], dict, dict]:
-    """`function` with its moving leaves as a first argument; and those leaves, and their tangents."""
+    """`function` with its moving leaves as a first argument; those leaves; and their tangents."""
     leaves, form = jax.tree.flatten(function)
     tangents = enumerate(jax.tree.leaves(tangent))
     moving = {i: t for i, t in tangents if not isinstance(t, SymbolicZero)}

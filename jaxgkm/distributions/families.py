@@ -7,11 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 from jaxtyping import Array, Bool, Float
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, student
 from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.normal import LEAST_TAIL, normal_deviate
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
@@ -21,8 +20,8 @@ from jaxgkm.distributions.measure import Measure
 
 _NORMAL_KNOTS = (1.5, 3, 4.5, 6.5, 9, 12, 16, 24, 36)
 _STUDENT_KNOTS = (0.3, 0.8, 1.4, 2, 2.6, 3.3, 4.5, 7, 12, 22, 42, 80, 130, 170)
-# Below these, T² overflows where mass is left; above, the beta function loses the eighth digit.
-_LEAST_DF, _LARGEST_DF = 0.1, 1e6
+# Below this, T² overflows where mass is left.
+_LEAST_DF = 0.1
 
 
 def _log_of_largest() -> float:
@@ -75,6 +74,10 @@ class Family(Distribution):
     def _latent_tail(self, s: Array) -> Array:
         """P(S > s), for s ≥ 0."""
         return special.erfc(s / 2**0.5) / 2
+
+    def _latent_quantile(self, q: Array) -> Array | None:
+        """The quantile of S, or None if it has no closed form."""
+        return special.ndtri(q)
 
     def _knots(self) -> Array:
         """Panel ends for S, out to where its density is about to underflow."""
@@ -189,12 +192,8 @@ class StudentT(Family):
 
     def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0, *, shape: Any = None) -> None:
         _refuse_matrix("shape", shape)
-        self.df = checks.require(
-            "df",
-            checks.as_positive("df", df),
-            lambda df: (df >= _LEAST_DF) & (df <= _LARGEST_DF),
-            f"from {_LEAST_DF} to {_LARGEST_DF:g} (use Normal beyond that)",
-        )
+        df = checks.as_positive("df", df)
+        self.df = checks.require("df", df, lambda df: df >= _LEAST_DF, f"at least {_LEAST_DF}")
         self.loc = _as_location(loc)
         self.scale = checks.as_positive("scale", scale)
 
@@ -208,61 +207,23 @@ class StudentT(Family):
         return eqx.tree_at(lambda F: F.loc, self, self.loc + by)
 
     def _log_latent_density(self, s: Array) -> Array:
-        return _log_student_density(s, self.df)
+        return student.log_density(s, self.df)
 
     def _latent_tail(self, s: Array) -> Array:
-        return _student_tail(s, self.df)
+        return student.tail(s, self.df)
 
     def _knots(self) -> Array:
-        return _student_knots(self.df)
+        # Stop before the density underflows, and before a fourth power of T overflows.
+        df, room = jax.lax.stop_gradient(self.df), _log_of_largest()
+        underflow = jnp.arcsinh(jnp.sqrt(df * jnp.expm1(jnp.minimum(1.7 / df, 0.8) * room)))
+        reach = jnp.minimum(underflow, 0.239 * room)
+        return _symmetric(jnp.minimum(jnp.array(_STUDENT_KNOTS), reach))
+
+    def _latent_quantile(self, q: Array) -> None:
+        return None
 
     def _draw(self, tail: Array, v: Array) -> Array:
         # Bailey's (1994) polar method, which needs no rejection when the angle is drawn itself.
         log_u = jnp.log(jnp.abs(tail))
         radius = jnp.sqrt(self.df * jnp.expm1(-2 / self.df * log_u))
         return self.loc + self.scale * radius * jnp.copysign(jnp.sin(np.pi / 2 * v), tail)
-
-
-def _log_student_density(s: Array, df: Any) -> Array:
-    """The log density of asinh T."""
-    constant = special.gammaln((df + 1) / 2) - special.gammaln(df / 2) - jnp.log(np.pi * df) / 2
-    squared = jnp.sinh(s) ** 2
-    return constant + (jnp.log1p(squared) - (df + 1) * jnp.log1p(squared / df)) / 2
-
-
-def _student_knots(df: Any) -> Array:
-    # Stop before the density underflows, and before a fourth power of T overflows.
-    room = _log_of_largest()
-    underflow = jnp.arcsinh(jnp.sqrt(df * jnp.expm1(jnp.minimum(1.7 / df, 0.8) * room)))
-    reach = jax.lax.stop_gradient(jnp.minimum(underflow, 0.239 * room))
-    return _symmetric(jnp.minimum(jnp.array(_STUDENT_KNOTS), reach))
-
-
-@jax.custom_jvp
-def _student_tail(s: Array, df: Any) -> Array:
-    """P(asinh T > s), for s ≥ 0."""
-    squared = jnp.sinh(s) ** 2
-    # The textbook form loses half its digits near 0, where symmetric models put their cut-off.
-    near = squared < jnp.minimum(df, 1.0)
-    a, b = jnp.where(near, 0.5, df / 2), jnp.where(near, df / 2, 0.5)
-    beta = special.betainc(a, b, jnp.where(near, squared, df) / (df + squared))
-    return jnp.where(near, 1 - beta, beta) / 2
-
-
-def _student_tail_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (s, df), (s_dot, df_dot) = primals, tangents
-
-    def by_quadrature(s: Array, df: Array) -> Array:
-        nodes, widths = panels(_student_knots(df), s[None], jnp.zeros(0), Mesh())
-        return (widths * (nodes > s) * jnp.exp(_log_student_density(nodes, df))).sum()
-
-    tangent = jnp.zeros_like(s)
-    if not isinstance(s_dot, SymbolicZero):
-        tangent -= jnp.exp(_log_student_density(s, df)) * s_dot
-    if not isinstance(df_dot, SymbolicZero):
-        # `betainc` has no derivative in its shape parameters.
-        tangent += jnp.vectorize(jax.grad(by_quadrature, argnums=1))(s, df) * df_dot
-    return _student_tail(s, df), tangent
-
-
-_student_tail.defjvp(_student_tail_jvp, symbolic_zeros=True)

@@ -130,6 +130,10 @@ class Measure:
 
     def find_quantiles(self, q: Float[Array, " m"]) -> Float[Array, " m"]:
         """The least x with a share q of the mass at or below it, without derivatives."""
+        if self.weights.size == 1 and not self.atoms.size:
+            latent = self.each(lambda family: family._latent_quantile(q))
+            if latent is not None:
+                return self.each(lambda family: family._position(latent[0]))[0]
         cumulative = self.cumulative(64 * q.size)
         # Rounding in a sum of masses must not move a quantile on to the next atom.
         target = q * self.total * (1 - 8 * machine_epsilon() * (self.atoms.size > 1))
