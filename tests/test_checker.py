@@ -108,3 +108,12 @@ def test_finite_eps_catches_what_autodiff_gets_wrong():
     report = gkm.check_influence(stepped, lambda x: x, gkm.Normal(), [1.0, 2.0])
     assert report.autodiff.passed
     assert not report.finite_eps.passed
+
+
+def test_no_false_alarm_on_a_hidden_jump_or_at_a_remote_point():
+    F = normals()
+    x = [*X, gkm.fit(MEDOIDS, F).centers[0, 0] + 1e-6, 100.0]
+    for method, order in (MEDOIDS, 2), (MEANS, 1):
+        formula = partial(analytic.test_error_influence, method, F, order=order)
+        report = gkm.check_influence(error_on(F, method), formula, F, x, order)
+        assert report.passed, report

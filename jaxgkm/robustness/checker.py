@@ -1,6 +1,5 @@
 """Checking a hand-derived influence function against autodiff, finite ε and its zero mean."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,16 +12,13 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import compiled, eager_float64, prepared
 from jaxgkm._numerics.quadrature import Mesh
-from jaxgkm.distributions import Distribution, contaminate
+from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.base import NO_GROUP, require_distribution
 from jaxgkm.distributions.integrals import smooth_nodes
+from jaxgkm.robustness.differences import FiniteDifferences
 from jaxgkm.robustness.influence import Functional, influence, real_parts
 from jaxgkm.robustness.jumps import find_jumps
 
-# Steps in ε, tried in turn: a remote x needs a small one, and a noisy functional a large one.
-_STEPS = (1e-4, 1e-5, 1e-7, 1e-3)
-# One-sided differences on ε = 0, h, …, 4h, since ε cannot be negative.
-_STENCILS = {1: np.array([-25, 48, -36, 16, -3]) / 12, 2: np.array([35, -104, 114, -56, 11]) / 12}
 _FINITE_RTOL = 1e-3
 _MEAN_RTOL = 1e-4
 
@@ -106,7 +102,8 @@ def check_influence(
         functional, F, x, order, group: As for `influence`.
         formula: Takes an array of m points, and returns what `influence` would.
         rtol: The tolerance against autodiff, relative to the curve's size.
-        atol: A difference that always passes. By default it is 1e-11 of the functional's value.
+        atol: A difference that always passes. By default it is 1e-11 of the functional's value,
+            and more for a remote x.
     """
     require_distribution("F", F)
     points = checks.as_locations("x", x).reshape(-1).astype(np.float64)
@@ -127,25 +124,35 @@ def check_influence(
         F = prepared(F)
         truth = exact(points)
         claim, value = claimed(points), _columns(real_parts(functional(F)))[0]
-        floor = 1e-11 * abs(value) if atol is None else np.full(value.shape, atol)
-        floor = np.maximum(floor, np.finfo(float).tiny)
+        median, scale = map(float, _bulk(F))
         typical = np.median(abs(truth), axis=0)
+        floor = np.maximum(1e-11 * abs(value) if atol is None else atol, np.finfo(float).tiny)
+        # Where a curve is 0 by cancellation, its rounding grows with the distance of x.
+        remoteness = (1 + abs(points[:, None] - median) / scale) ** order
+        size = np.maximum(abs(truth), typical[None])
+        tight = rtol * size + floor * (remoteness if atol is None else 1)
 
-        nodes, weights = _weighted_points(F, None, np.zeros(0))
-        nodes = nodes[weights > 1e-12]
-        scale = float(_scale(F))
-        grid = np.unique([*nodes, *points, points.min() - scale, points.max() + scale])
+        nodes, weights = _weighted_points(F, None, np.zeros(0), pieces=3)
+        ends = [points.min() - scale, points.max() + scale]
+        grid = np.unique(np.concatenate([nodes[weights > 1e-12], points, ends]))
         jumps = find_jumps(exact, grid, np.maximum(typical, 1e5 * floor))
         gap = abs(points[:, None] - jumps[None]).min(axis=1, initial=np.inf)
         on_jump = gap <= 1e-8 * scale + 8 * np.spacing(abs(points))
         if on_jump.all():
             raise ValueError("every x is on a jump, where there is no influence function to check")
 
-        size = np.maximum(abs(truth), typical[None])
-        finite, loose = _by_differences(functional, F, points, order, group, truth, size, value)
-        # Even a small ε carries a jump past a point this close.
-        disturbed = on_jump | ((gap < scale / 100) & (abs(finite - truth) > loose).any(axis=1))
-        tight = rtol * size + floor[None]
+        refits = FiniteDifferences(
+            lambda G: _columns(real_parts(functional(G)))[0], F, order, group
+        )
+        loose = _FINITE_RTOL * size + refits.noise(points)[None] * remoteness
+        finite = refits.closest_to(truth, points, loose)
+        # Even a small ε carries a centre or a cut-off past a point close to it, whether or not the
+        # curve jumps there. Such a point is excused if those on both sides of it agree.
+        disturbed = on_jump.copy()
+        for i in np.flatnonzero((abs(finite - truth) > loose).any(axis=1) & ~on_jump):
+            beside = points[i] + np.array([-1, 1]) * scale / 100
+            there, allowed = exact(beside), loose[[i, i]]
+            disturbed[i] = (abs(refits.closest_to(there, beside, allowed) - there) <= allowed).all()
         mean, zero = _mean(claimed, exact, F, group, jumps, floor) if order == 1 else (None, None)
 
     return InfluenceReport(
@@ -183,45 +190,13 @@ def _compare(x: np.ndarray, claim: Any, reference: Any, tolerance: Any, skip: An
     )
 
 
-def _by_differences(
-    functional: Functional,
-    F: Distribution,
-    x: np.ndarray,
-    order: int,
-    group: int | None,
-    truth: np.ndarray,
-    size: np.ndarray,
-    value: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The derivative from refits at small ε, and the tolerance that it can be held to."""
-
-    def changes(point: float, step: float) -> np.ndarray:
-        with warnings.catch_warnings():
-            # A point on the cut-off makes two optima tie.
-            warnings.simplefilter("ignore", RuntimeWarning)
-            refits = [functional(contaminate(F, point, i * step, group)) for i in range(1, 5)]
-        return np.concatenate([_columns(real_parts(refit)) for refit in refits]) - value[None]
-
-    stencil = _STENCILS[order][1:]
-    first = np.stack([changes(point, _STEPS[0]) for point in x])
-    estimates = stencil @ first / _STEPS[0] ** order
-    magnitude = abs(value) + np.median(abs(first[:, 0]), axis=0) / _STEPS[0]
-    tolerance = _FINITE_RTOL * size + 1e-13 * magnitude[None] / _STEPS[0] ** order
-    for step in _STEPS[1:]:
-        for i in np.flatnonzero((abs(estimates - truth) > tolerance).any(axis=1)):
-            retry = stencil @ changes(x[i], step) / step**order
-            closer = abs(retry - truth[i]) < abs(estimates[i] - truth[i])
-            estimates[i, closer] = retry[closer]
-    return estimates, tolerance
-
-
 def _mean(
     claimed: Callable, exact: Callable, F: Distribution, group: int | None, jumps: Any, floor: Any
 ) -> tuple[float, bool]:
     """The formula's mean in its worst output, and whether that is zero."""
     total, size = 0.0, 0.0
     for part in [None] if group is None else range(NO_GROUP, F.n_groups):
-        x, weights = _weighted_points(F, part, jumps)
+        x, weights = _weighted_points(F, part, jumps, pieces=32)
         if len(x):
             values = claimed(x) if part == group else exact(x, None if part == NO_GROUP else part)
             total, size = total + weights @ values, size + weights @ abs(values)
@@ -230,21 +205,21 @@ def _mean(
 
 
 def _weighted_points(
-    F: Distribution, group: int | None, jumps: Any
+    F: Distribution, group: int | None, jumps: Any, pieces: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    x, weights = map(np.asarray, _nodes(F, jumps, group=group))
+    x, weights = map(np.asarray, _nodes(F, jumps, group=group, pieces=pieces))
     return x[weights > 1e-60], weights[weights > 1e-60]
 
 
 @compiled
-def _nodes(F: Distribution, jumps: Array, *, group: int | None) -> tuple[Array, Array]:
+def _nodes(F: Distribution, jumps: Array, *, group: int | None, pieces: int) -> tuple[Array, Array]:
     measure = F._measure(group)
     if not measure.stacks:
         return measure.atoms, measure.masses
-    x, weights = smooth_nodes(measure, jumps, jumps, Mesh(pieces=3))
+    x, weights = smooth_nodes(measure, jumps, jumps, Mesh(pieces))
     return jnp.append(x, measure.atoms), jnp.append(weights, measure.masses)
 
 
 @compiled
-def _scale(F: Distribution) -> Array:
-    return F._measure().scale
+def _bulk(F: Distribution) -> tuple[Array, Array]:
+    return F._measure().median, F._measure().scale
