@@ -61,7 +61,7 @@ def run(name, order):
     method = gkm.GeneralizedKMeans(2, penalty)
     ours = partial(gkm.influence, lambda G: gkm.error_rate(gkm.fit(method, G), F), F, X, order)
     peer = partial(by_differences, omega, kinks, order)
-    met = compare(f"{name}, order {order}", ours, peer, TARGET, rounds=7)
+    met = compare(f"{name}, order {order}", ours, peer, TARGET)
     assert np.median(abs(ours() - peer())) < 1e-3
     return met
 

@@ -10,16 +10,22 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def compare(label, ours, peer, target, rounds=9):
-    """Print the median times and their ratio; return whether the ratio meets the target."""
+def compare(label, ours, peer, target, rounds=7):
+    """Print median times and ratios; return whether the warm ratio meets the target.
+
+    In each round both run twice. The second run is warm, and the first, which finds the caches
+    full of the other's work, gives the "switched" ratio.
+    """
     first = seconds(ours)
     peer()
-    times = [(seconds(ours), seconds(peer)) for _ in range(rounds)]
-    mine, theirs = (median(column) for column in zip(*times, strict=True))
-    ratio = theirs / mine
+    times = [[seconds(call) for call in (ours, ours, peer, peer)] for _ in range(rounds)]
+    switched, warm, peer_switched, peer_warm = map(median, zip(*times, strict=True))
+    ratio = peer_warm / warm
     print(
-        f"{label:44s} first {first:5.2f} s  warm {1e3 * mine:7.2f} ms  peer {1e3 * theirs:8.2f} ms"
-        f"  ratio {ratio:6.1f}  {'ok' if ratio >= target else f'BELOW {target}'}",
+        f"{label:32s} first {first:4.1f} s  warm {1e3 * warm:6.1f} ms"
+        f"  peer {1e3 * peer_warm:6.1f} ms  ratio {ratio:5.1f}"
+        f"  switched {peer_switched / switched:5.1f}"
+        f"  {'ok' if ratio >= target else f'BELOW {target}'}",
         flush=True,
     )
     return ratio >= target
