@@ -1,5 +1,7 @@
 """Generalized k-means on JAX: exact fits, error rates, influence functions and simulation."""
 
+from typing import TYPE_CHECKING
+
 from jaxgkm import analytic, penalties, rules
 from jaxgkm._numerics.status import Status
 from jaxgkm.distributions import (
@@ -46,3 +48,21 @@ __all__ = [
     "rules",
     "simulate",
 ]
+
+_PLANNED = {
+    *("FisherLDA", "Logistic", "MCD", "Spherical", "TClust"),
+    *("arce", "asymptotic_covariance", "asymptotic_loss", "standard_errors"),
+    *("bootstrap", "plot", "sensitivity_curve", "sklearn", "smooth"),
+}
+
+
+class _PlannedError(AttributeError, NotImplementedError):
+    """Also an `AttributeError`, so that `hasattr` answers no."""
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> None:
+        if name in _PLANNED:
+            raise _PlannedError(f"jaxgkm.{name} is planned, but not implemented in this version")
+        raise AttributeError(f"module 'jaxgkm' has no attribute {name!r}")

@@ -11,8 +11,9 @@ from jaxgkm._numerics.precision import compiled, concrete, precise
 from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions import Contaminated, Distribution, Sample
 from jaxgkm.distributions.base import NO_GROUP, require_distribution
+from jaxgkm.distributions.contamination import as_group
 from jaxgkm.methods import Fit
-from jaxgkm.rules import NearestCenter, Rule, bayes_rule
+from jaxgkm.rules import Cutoffs, NearestCenter, Rule, bayes_rule
 
 Match = Literal["order", "best"]
 
@@ -47,6 +48,10 @@ def error_rate(rule: Fit | Rule | Any, F: Distribution, match: Match | None = No
     elif not isinstance(rule, Rule):
         rule = NearestCenter(rule)
     require_groups("F", F)
+    if isinstance(rule, Cutoffs) and rule.labels is not None and not isinstance(F, Sample):
+        known = concrete(rule.labels)
+        for label in [] if known is None else known:
+            as_group(F, int(label))
     return _error_rate(rule, F, match=match or "order")
 
 

@@ -60,6 +60,8 @@ INVALID = {
     "rows in no group": lambda: gkm.error_rate([0, 1], gkm.Sample([0, 1])),
     "in order with 3 groups": lambda: gkm.error_rate([0, 1], gkm.Sample([0, 1], groups=[1, 2])),
     "match must be": lambda: gkm.error_rate([0, 1], F, match="nearest"),
+    "group 5 does not exist": lambda: gkm.error_rate(gkm.rules.Cutoffs(0, [0, 5]), F),
+    "not both": lambda: gkm.GeneralizedKMeans(2, alpha=0.1, n_trimmed=3),
     "increasing order": lambda: gkm.rules.Cutoffs([1, 0]),
     "order must be 1 or 2": lambda: gkm.influence(centers(MEANS), F, 1.0, order=3),
     "no finite derivative": lambda: gkm.influence(lambda G: G.expect(jnp.log), gkm.LogNormal(), -1),
@@ -77,7 +79,9 @@ INVALID = {
 
 UNSUPPORTED = {
     "only k = 2": lambda: gkm.fit(gkm.GeneralizedKMeans(3), F),
-    "trimming": lambda: gkm.GeneralizedKMeans(2, alpha=0.1),
+    "trimming": lambda: gkm.fit(gkm.GeneralizedKMeans(2, alpha=0.1), F),
+    "n_trimmed": lambda: gkm.objective(gkm.GeneralizedKMeans(2, n_trimmed=1), [0, 1], [1, 2, 3]),
+    "TClust is planned": lambda: gkm.TClust(2),
     "2 columns": lambda: gkm.fit(MEANS, np.ones((5, 2))),
     "2 coordinates": lambda: gkm.Normal([0, 0], 1),
     "Squared": lambda: gkm.fit(gkm.GeneralizedKMeans(2, penalties.Huber(1)), [1, 2, 3]),

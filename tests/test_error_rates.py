@@ -33,6 +33,12 @@ def test_groups_are_matched_by_their_medians_and_centres_by_position():
     assert gkm.error_rate(gkm.fit(MEANS, sample), sample) == 1 / 8
 
 
+def test_a_sample_s_group_medians_are_midpoints():
+    # The medians are 5 and 3, but the lower middle rows are 0 and 2.
+    sample = gkm.Sample([0, 10, 2, 4], groups=[0, 0, 1, 1])
+    assert gkm.error_rate([0, 12], sample) == 1 / 4
+
+
 def test_clusters_are_not_relabelled_unless_asked():
     G = gkm.contaminate(normals(0.3), 40.0, 0.3, group=0)
     assert_allclose(gkm.error_rate(gkm.fit(MEANS, G), G), 0.7 * 0.7 + 0.3)

@@ -186,5 +186,6 @@ class Measure:
         """Without derivatives; NaN if there is no mass."""
         if self.weights.size == 1 and not self.atoms.size:
             return jax.lax.stop_gradient(self.each(lambda family: family._median)[0])
-        median = self.find_quantiles(jnp.array([0.5]))[0]
+        # Between two atoms it is their midpoint.
+        median = (self.find_quantiles(0.5 + jnp.array([0, 8 * machine_epsilon()])) / 2).sum()
         return jnp.where(self.total > 0, median, np.nan)

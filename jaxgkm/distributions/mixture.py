@@ -34,7 +34,7 @@ class Mixture(Distribution):
         total = checks.require(
             "the sum of weights", weights.sum(), lambda s: abs(s - 1) < 1e-6, "1"
         )
-        self.weights = weights / total if is_traced(total) else weights
+        self.weights = weights / total if is_traced(total) else weights.copy()
 
     @property
     def n_groups(self) -> int:

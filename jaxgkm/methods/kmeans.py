@@ -28,8 +28,8 @@ class GeneralizedKMeans(Method):
     Args:
         k: The number of clusters. `fit` supports k = 2, and `objective` any k.
         penalty: Ω, from `jaxgkm.penalties` or any non-decreasing JAX function of r.
-        alpha: The share to trim. Only 0 is supported.
-        n_trimmed: The number of rows to trim. Only None is supported.
+        alpha: The share to trim. Only 0 can be fitted.
+        n_trimmed: The number of rows to trim. Only None or 0 can be fitted.
         n_starts: The most starts that the search on a distribution refines.
         max_iter: The most Newton steps from each start.
         tol: The step, in scales of the narrowest component, at which a start has converged.
@@ -38,6 +38,8 @@ class GeneralizedKMeans(Method):
 
     k: int = eqx.field(static=True)
     penalty: Penalty
+    alpha: float = eqx.field(static=True)
+    n_trimmed: int | None = eqx.field(static=True)
     n_starts: int = eqx.field(static=True)
     max_iter: int = eqx.field(static=True)
     tol: Float[ArrayLike, ""] | None
@@ -46,16 +48,17 @@ class GeneralizedKMeans(Method):
         self,
         k: int,
         penalty: Penalty | Callable[[Array], Array] = _SQUARED,
-        alpha: Float[ArrayLike, ""] = 0.0,
+        alpha: float = 0.0,
         n_trimmed: int | None = None,
         n_starts: int = 16,
         max_iter: int = 200,
         tol: Float[ArrayLike, ""] | None = None,
     ) -> None:
         alpha = checks.as_number("alpha", alpha)
-        alpha = checks.require("alpha", alpha, lambda a: (a >= 0) & (a < 1), "in [0, 1)")
-        if concrete(alpha) != 0 or n_trimmed is not None:
-            raise NotImplementedError("trimming (alpha, n_trimmed) is not supported")
+        self.alpha = float(checks.require("alpha", alpha, lambda a: 0 <= a < 1, "in [0, 1)"))
+        self.n_trimmed = None if n_trimmed is None else checks.as_count("n_trimmed", n_trimmed, 0)
+        if self.alpha and n_trimmed is not None:
+            raise ValueError(f"give alpha ({alpha}) or n_trimmed ({n_trimmed}), not both")
         if tol is not None:
             tol = checks.require(
                 "tol", checks.as_number("tol", tol), lambda t: t >= 0, "at least 0"
@@ -67,13 +70,14 @@ class GeneralizedKMeans(Method):
         self.tol = tol
 
     def _objective(self, centers: Float[Array, " k"], F: Distribution) -> Float[Array, ""]:
+        _require_supported(self, any_k=True)
         penalty = prepared(self.penalty)
         status = _objective_status(*detached((penalty, centers, F._unperturbed)))
         report(status, "compute the objective")
         return _objective(penalty, centers, F, status)
 
     def _require_fits_data(self) -> None:
-        _require_two(self.k)
+        _require_supported(self)
         if not has_exact_solver(self.penalty):
             raise NotImplementedError(
                 "data can only be fitted with penalties.Squared() or penalties.Absolute();"
@@ -85,7 +89,7 @@ class GeneralizedKMeans(Method):
         return fit_exactly(self.penalty, batch)
 
     def _fit_distribution(self, F: Distribution, init: Float[Array, " k"] | None) -> Fit:
-        _require_two(self.k)
+        _require_supported(self)
         method = prepared(self)
         optimum = _find_optimum(*detached((method, F._unperturbed, init)))
         status = concrete(optimum.status)
@@ -97,9 +101,11 @@ class GeneralizedKMeans(Method):
         return Fit(centers, objective, None, optimum.status)
 
 
-def _require_two(k: int) -> None:
-    if k != 2:
-        raise NotImplementedError(f"k is {k}, and only k = 2 can be fitted")
+def _require_supported(method: GeneralizedKMeans, any_k: bool = False) -> None:
+    if method.alpha or method.n_trimmed:
+        raise NotImplementedError("trimming (alpha, n_trimmed) is not supported")
+    if method.k != 2 and not any_k:
+        raise NotImplementedError(f"k is {method.k}, and only k = 2 can be fitted")
 
 
 class _Optimum(NamedTuple):

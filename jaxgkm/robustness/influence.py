@@ -96,15 +96,14 @@ def _second_order(functional: Staged, x: Array) -> PyTree:
 
 
 def _require_finite(result: PyTree, x: Array, functional: Functional, F: Distribution) -> None:
-    for leaf in jax.tree.leaves(result):
-        values, points = concrete(leaf), concrete(x)
-        if (
-            values is None
-            or points is None
-            or (finite := abs(values) < np.finfo(values.dtype).max ** 0.9).all()
-        ):
-            continue
-        # Run eagerly, the functional raises with the cause if the model is at fault.
-        functional(F)
-        first = np.argwhere(~finite)[0, 0]
-        raise ValueError(f"the functional has no finite derivative in ε at x = {points[first]}")
+    points = concrete(x)
+    for values in map(concrete, jax.tree.leaves(result)):
+        if values is None or points is None:
+            return
+        # An integral stands in the largest float for an infinite value at x.
+        infinite = ~(abs(values) < np.finfo(values.dtype).max ** 0.9)
+        if infinite.any():
+            # Run eagerly, the functional raises with the cause if the model is at fault.
+            functional(F)
+            where = points[np.argwhere(infinite)[0, 0]]
+            raise ValueError(f"the functional has no finite derivative in ε at x = {where}")

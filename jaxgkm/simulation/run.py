@@ -60,12 +60,8 @@ def simulate(
     k = _check_study(methods, scenarios, statistics, n, replicates)
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, but is {np.dtype(dtype)}")
-    size = (
-        batching.chunk_size(n)
-        if chunk_size is None
-        else checks.as_count("chunk_size", chunk_size, 1)
-    )
-    size = min(size, _BLOCK)
+    size = batching.chunk_size(n) if chunk_size is None else chunk_size
+    size = min(checks.as_count("chunk_size", size, 1), _BLOCK)
     names = (*engine.BUILT_IN, *statistics)
     shape = len(methods), len(names)
     values = np.empty((len(scenarios), *shape, replicates)) if keep_values else None
