@@ -17,3 +17,10 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_code():
+    """Together, the suite's programs would pass Linux's limit on a process's memory maps."""
+    yield
+    jax.clear_caches()
