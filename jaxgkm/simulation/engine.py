@@ -107,8 +107,7 @@ def _step(
 ) -> Float[Array, "methods statistics replicates"]:
     (methods, statistics), source, key = jax.tree.unflatten(form, leaves)
     plan = materialized(_plan(source, n))
-    # Philox is one pass over the rows on the CPU, where Threefry is a loop of five.
-    keys = jax.random.wrap_key_data(jax.random.bits(key, (2, 2), np.uint32), impl="philox4x32")
+    keys = jax.random.split(key)
     first, chunks = span
 
     def run(chunk: Array, results: Array) -> Array:
