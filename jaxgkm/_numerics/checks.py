@@ -31,7 +31,7 @@ def as_real(name: str, value: Any) -> Any:
         array = array.astype(np.float32)
     if np.ma.is_masked(value):
         array = np.where(np.ma.getmaskarray(value), np.nan, array)
-    # A new view, for the reason given in `prepared`.
+    # A new view, for the reason given in `precision._prepared_leaves`.
     return array if traced else array.view()
 
 

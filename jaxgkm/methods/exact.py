@@ -30,7 +30,7 @@ _TIE = 2.0**-48
 
 class _Solution(NamedTuple):
     centers: Float[Array, "R 2"]
-    anchors: Float[Array, "R 4"]  # the rows that give the centres their derivatives
+    anchors: Float[Array, "R anchors"]  # the rows that give the centres their derivatives
     status: Int[Array, " R"]
 
 
@@ -44,7 +44,7 @@ def _two_means(batch: Batch) -> tuple[Array, Array]:
     line = batch.line
     # Σ (x − mean)² is Σ x² less this gain.
     size = _best_size(line, lambda side: side.total**2 * (1 / side.mass))
-    anchors = line.at(jnp.concatenate([line.middles(size)[0], jnp.stack([size - 1, size])])).T
+    anchors = line.at(jnp.concatenate([line.middles(size)[0], size[None] - 1])).T
     means, accurate = line.means(size)
 
     def mended() -> Array:
