@@ -5,32 +5,37 @@ from typing import TYPE_CHECKING
 from jaxgkm import analytic, penalties, rules
 from jaxgkm._numerics.status import Status
 from jaxgkm.distributions import (
+    Cells,
     Distribution,
     LogNormal,
     Mixture,
     Normal,
     Sample,
+    Spherical,
     StudentT,
     contaminate,
 )
 from jaxgkm.error_rates import bayes_error, error_rate
-from jaxgkm.methods import Fit, GeneralizedKMeans, fit, fit_batch, objective
+from jaxgkm.methods import Fit, GeneralizedKMeans, MEstimator, fit, fit_batch, objective
 from jaxgkm.robustness.checker import InfluenceReport, check_influence
 from jaxgkm.robustness.influence import influence
 from jaxgkm.rules import bayes_rule
 from jaxgkm.simulation import Estimate, Scenario, Study, simulate
 
 __all__ = [
+    "Cells",
     "Distribution",
     "Estimate",
     "Fit",
     "GeneralizedKMeans",
     "InfluenceReport",
     "LogNormal",
+    "MEstimator",
     "Mixture",
     "Normal",
     "Sample",
     "Scenario",
+    "Spherical",
     "Status",
     "StudentT",
     "Study",
@@ -50,7 +55,7 @@ __all__ = [
 ]
 
 _PLANNED = {
-    *("FisherLDA", "Logistic", "MCD", "Spherical", "TClust"),
+    *("FisherLDA", "Logistic", "MCD", "TClust"),
     *("arce", "asymptotic_covariance", "asymptotic_loss", "standard_errors"),
     *("bootstrap", "plot", "sensitivity_curve", "sklearn", "smooth"),
 }

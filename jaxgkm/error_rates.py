@@ -7,32 +7,47 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgkm._numerics.precision import compiled, concrete, precise
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.derivatives import up_to_order
+from jaxgkm._numerics.precision import compiled, concrete, detached, precise, prepared
+from jaxgkm._numerics.quasi_random import current_scramble, with_error
 from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions import Contaminated, Distribution, Sample
 from jaxgkm.distributions.base import NO_GROUP, require_distribution
+from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.contamination import as_group
+from jaxgkm.distributions.elliptical import dot
+from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.regions import Groups, misclassified_density
+from jaxgkm.distributions.space import probabilities
 from jaxgkm.methods import Fit
-from jaxgkm.rules import Cutoffs, NearestCenter, Rule, bayes_rule
+from jaxgkm.rules import Bayes, Cutoffs, NearestCenter, Rule, bayes_rule
 
 Match = Literal["order", "best"]
 
 
 @precise
-def error_rate(rule: Fit | Rule | Any, F: Distribution, match: Match | None = None) -> Array:
+def error_rate(
+    rule: Fit | Rule | Any,
+    F: Distribution,
+    match: Match | None = None,
+    *,
+    return_error: bool = False,
+) -> Array:
     """The probability under F that a point is given to the wrong group, the paper's (4) and (5).
 
-    It is the training error if F trained the rule, and the test error otherwise. It is exact on
-    distributions, and differentiable in the rule and in F.
+    It is the training error if F trained the rule, and the test error otherwise. It is
+    differentiable in the rule and in F. A trimmed point counts with the cluster it would join.
 
     Args:
         rule: A `Fit`, a rule from `jaxgkm.rules`, or an array of centres. A batch of fits gives
             one rate for each.
         F: A distribution with groups: a `Mixture`, or a `Sample` with `groups`.
-        match: How clusters are paired with groups. "order", the default, pairs the clusters from
-            left to right with the groups by their medians before contamination, so an error
-            can exceed 1/2. "best" takes the pairing with the least error. A rule that names
-            groups itself needs none.
+        match: How clusters are paired with groups. "order", the default on the line, pairs the
+            clusters from left to right with the groups by their medians before contamination, so
+            an error can exceed 1/2; in space it looks at the first coordinate. "best", the default
+            in space, takes the pairing with the least error. A rule that names groups needs none.
+        return_error: Also return a bound on the error of quasi-Monte Carlo, as `influence` does.
 
     >>> from jaxgkm import Mixture, Normal
     >>> error_rate([-1.0, 1.0], Mixture([Normal(-1, 1), Normal(1, 1)])).round(4)
@@ -42,7 +57,7 @@ def error_rate(rule: Fit | Rule | Any, F: Distribution, match: Match | None = No
     if match not in (None, "order", "best"):
         raise ValueError(f'match must be "order" or "best", but is {match!r}')
     if isinstance(rule, Fit) and rule.is_batch:
-        return jax.vmap(lambda fit: error_rate(fit, F, match))(rule)
+        return jax.vmap(lambda fit: error_rate(fit, F, match, return_error=return_error))(rule)
     if isinstance(rule, Fit):
         rule = rule.rule
     elif not isinstance(rule, Rule):
@@ -52,13 +67,42 @@ def error_rate(rule: Fit | Rule | Any, F: Distribution, match: Match | None = No
         known = concrete(rule.labels)
         for label in [] if known is None else known:
             as_group(F, int(label))
-    return _error_rate(rule, F, match=match or "order")
+    checks.require_same_dimension(rule=rule.dimension, F=F.dimension)
+
+    def compute() -> Array:
+        if F.dimension == 1:
+            return _error_on_line(rule, F, match=match or "order")
+        if isinstance(rule, Bayes):
+            return _checked(_bayes_rule_error(rule, F, F._scramble(), order=0), rule)
+        few = not isinstance(rule, NearestCenter) or len(rule.centers) <= 3
+        scramble = None if few or F.dimension <= 3 else current_scramble()
+        return _checked(_error_in_space(rule, F, scramble, match=match or "best"), rule)
+
+    return with_error(compute, return_error)
 
 
 @precise
-def bayes_error(F: Distribution) -> Float[Array, ""]:
-    """The least error rate that any rule has under F: 1 − ∫ max_g π_g f_g."""
-    return error_rate(bayes_rule(F), F)
+def bayes_error(F: Distribution, *, return_error: bool = False) -> Float[Array, ""]:
+    """The least error rate that any rule has under F: 1 − ∫ max_g π_g f_g.
+
+    `return_error` is as for `error_rate`.
+    """
+    rule = bayes_rule(F)
+    if not isinstance(rule, Bayes):
+        return error_rate(rule, F, return_error=return_error)
+    require_groups("F", F)
+    # The rule is optimal, so to first order its own motion changes nothing.
+    still = detached(prepared(rule))
+    return with_error(
+        lambda: _checked(_bayes_rule_error(still, F, F._scramble(), order=1), rule), return_error
+    )
+
+
+def _checked(error: Array, rule: Rule) -> Array:
+    known = concrete(error)
+    if known is not None and np.isnan(known) and not isinstance(rule, NearestCenter):
+        raise ValueError("cannot integrate over this rule's regions to five digits")
+    return error
 
 
 def require_groups(name: str, F: Distribution) -> None:
@@ -89,9 +133,17 @@ def groups_in_order(F: Distribution, count: int) -> Int[Array, " count"]:
     """The groups from left to right, by their medians."""
     require_orderable(F, count)
     clean = F._uncontaminated
-    medians = jnp.stack([clean._measure(group).median for group in range(count)])
+    medians = jnp.stack([_first_coordinate(clean._measure(g)).median for g in range(count)])
     # A group with no rows has no median; the groups then keep their own order.
     return jnp.where(jnp.isnan(medians).any(), jnp.arange(count), jnp.argsort(medians))
+
+
+def _first_coordinate(measure: Measure) -> Measure:
+    """Its law; in space, only well enough to place the median."""
+    if measure.dimension == 1:
+        return measure
+    x, weights = cloud(jax.lax.stop_gradient(measure))
+    return Measure((), x[:, 0], weights)
 
 
 def _count_groups(F: Distribution, clusters: int) -> int:
@@ -113,14 +165,61 @@ def misclassified(masses: Float[Array, "groups c"], labels: Int[Array, " c"]) ->
 
 
 @compiled
-def _error_rate(rule: Rule, F: Distribution, *, match: Match) -> Array:
+def _error_on_line(rule: Rule, F: Distribution, *, match: Match) -> Array:
     cutoffs, labels = rule._intervals()
     count = F.n_groups if rule.names_groups else _count_groups(F, len(labels))
     masses = jnp.stack([F._measure(group).between(cutoffs) for group in range(count)])
     if not rule.names_groups:
         labels = groups_in_order(F, len(labels)) if match == "order" else _best_groups(masses)
-    invalid = jnp.isnan(cutoffs).any() | jnp.isnan(masses).any()
+    return _guarded(misclassified(masses, labels), F, count, cutoffs, masses)
+
+
+def _guarded(error: Array, F: Distribution, count: int, *parts: Array) -> Array:
+    invalid = jnp.stack([jnp.isnan(part).any() for part in parts]).any()
     if isinstance(F, Sample) and F.groups is not None:
         # Traced groups could not be checked beforehand.
         invalid |= ((F.groups < 0) | (F.groups >= count)).any()
-    return nan_where(invalid, misclassified(masses, labels))
+    return nan_where(invalid, error)
+
+
+def _atom_masses(rule: Rule, F: Distribution, count: int, k: int) -> Float[Array, "groups k"]:
+    def by_label(measure: Measure) -> Array:
+        if not measure.atoms.size:
+            return jnp.zeros(k)
+        return dot(measure.masses, jax.nn.one_hot(rule._labels(measure.atoms), k))
+
+    return jnp.stack([by_label(F._measure(group)) for group in range(count)])
+
+
+@compiled
+def _error_in_space(rule: Rule, F: Distribution, scramble: Array | None, *, match: Match) -> Array:
+    cells = rule._cells(F._unperturbed._measure())
+    k = len(cells.centers)
+    count = F.n_groups if rule.names_groups else _count_groups(F, k)
+    measure, weights = Groups.of([F._measure(group) for group in range(count)])
+    smooth = jnp.zeros((count, k))
+    if measure.stacks:
+        smooth = dot(weights, measure.each(lambda law: probabilities(law, cells, scramble)))
+    if rule.names_groups:
+        labels = jnp.arange(k)
+    elif match == "order":
+        labels = groups_in_order(F, k)[jnp.argsort(jnp.argsort(cells.centers[:, 0]))]
+    else:
+        labels = _best_groups(smooth + _atom_masses(rule, F._unperturbed, count, k))
+    masses = smooth + _atom_masses(rule, F, count, k)
+    return _guarded(misclassified(masses, labels), F, count, cells.centers, masses)
+
+
+@compiled
+def _bayes_rule_error(rule: Bayes, F: Distribution, scramble: Array | None, *, order: int) -> Array:
+    """With derivatives up to that order in the components, and of any order in their weights."""
+    count, k = F.n_groups, rule.F.n_groups
+    masses = _atom_masses(rule, F, count, k)
+    error = misclassified(masses, jnp.arange(k))
+    measure, weights = Groups.of([F._measure(group) for group in range(count)])
+    if measure.stacks:
+        message = "in space, a curved Bayes boundary gives only the first derivative of bayes_error"
+        stacks = tuple((w, up_to_order(order, laws, message)) for w, laws in measure.stacks)
+        model = Groups(Measure(stacks), weights)
+        error += misclassified_density(up_to_order(0, rule._groups, message), model, scramble)
+    return _guarded(error, F, count, masses)

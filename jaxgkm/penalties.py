@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgkm._numerics.checks import as_positive
-from jaxgkm._numerics.derivatives import derivative, implicit_roots
-from jaxgkm._numerics.precision import precise, working_dtype
-from jaxgkm._numerics.roots import bisect
-from jaxgkm._numerics.staging import ScalarFunction, Staged, switch_gaps
+from jaxgkm._numerics.derivatives import derivative
+from jaxgkm._numerics.kinks import switch_points
+from jaxgkm._numerics.precision import machine_epsilon, precise, working_dtype
+from jaxgkm._numerics.staging import ScalarFunction, Staged
 
 __all__ = ["Absolute", "Cauchy", "Custom", "Huber", "Penalty", "Power", "Squared", "Tukey"]
 
@@ -47,7 +47,7 @@ class Penalty(eqx.Module):
 
         By default they are read from the comparisons that `value` makes.
         """
-        return _switch_points(self.value)
+        return switch_points(self.value)
 
     def slope(self, r: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """Ω′(r), for r > 0."""
@@ -62,6 +62,15 @@ class Penalty(eqx.Module):
         """Whether Ω(|z|) is sharper than a parabola at 0, so that a centre can stick to an atom."""
         return self.slope(2 * _tiny()) < 1.999 * self.slope(_tiny())
 
+    def is_invalid(self, scale: Array) -> Bool[Array, ""]:
+        """Whether Ω is infinite at 0, falls, or jumps, over distances about that scale."""
+        kinks, size = jnp.asarray(self.kinks), jnp.abs(self(scale))
+        values = self(scale * np.append(0, np.geomspace(1e-4, 1e6, 200)))
+        falls = jnp.diff(values) < -1e3 * machine_epsilon() * (jnp.abs(values[1:]) + size)
+        below, above = (self(kinks * (1 + side * machine_epsilon())) for side in (-4, 4))
+        jumps = above - below > machine_epsilon() ** 0.3 * (jnp.abs(above) + size)
+        return jnp.isinf(values[0]) | falls.any() | jumps.any()
+
     def loss(self, z: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """Ω(|z|) for a signed residual z, safe to differentiate at 0."""
         at_zero = self.value(jnp.zeros((), z.dtype)) + self._parabola_slope(z) * z / 2
@@ -70,6 +79,20 @@ class Penalty(eqx.Module):
     def score(self, z: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """ω(z) = Ω′(|z|) sign z, safe to differentiate at 0."""
         return jnp.where(z == 0, self._parabola_slope(z), jnp.sign(z) * self.slope(_distance(z)))
+
+    def vector_loss(self, z: Float[Array, " p"]) -> Float[Array, ""]:
+        """Ω(|z|) for one vector."""
+        if len(z) == 1:
+            return self.loss(z[0])
+        at_zero = self.value(jnp.zeros((), z.dtype)) + (self._parabola_slope(z) * z).sum() / 2
+        return jnp.where(z.any(), self.value(_length(z)), at_zero)
+
+    def vector_score(self, z: Float[Array, " p"]) -> Float[Array, " p"]:
+        """ω(z) = Ω′(|z|) z/|z| for one vector."""
+        if len(z) == 1:
+            return self.score(z)
+        r = _length(z)
+        return jnp.where(z.any(), self.slope(r) / r * z, self._parabola_slope(z))
 
     def _parabola_slope(self, z: Array) -> Array:
         curvature = jnp.where(self.is_sharp, 0.0, self.curvature(_tiny()))
@@ -80,25 +103,11 @@ def _distance(z: Array) -> Array:
     return jnp.where(z == 0, 1.0, jnp.abs(z))
 
 
-def _switch_points(penalty: Callable[[Array], Array]) -> tuple[Array, ...]:
-    """The first and last r at which each comparison in `penalty` flips, or 0 if it never does."""
-    gaps = jax.vmap(switch_gaps(penalty))
-    grid = jnp.asarray(np.geomspace(1e-18, 1e18, 1200))
-    positive = jnp.tile(gaps(grid) > 0, (1, 2))
-    count = positive.shape[1] // 2
-    if count == 0:
-        return ()
-    flips = positive[1:] != positive[:-1]
-    first = jnp.argmax(flips[:, :count], axis=0)
-    last = len(flips) - 1 - jnp.argmax(flips[::-1, count:], axis=0)
-    cell, found, own = jnp.concatenate([first, last]), flips.any(axis=0), np.arange(2 * count)
-
-    def own_gaps(r: Array) -> Array:
-        return gaps(r)[own, own % count]
-
-    roots = bisect(lambda r: (own_gaps(r) > 0) != positive[cell, own], grid[cell], grid[cell + 1])
-    roots = implicit_roots(lambda r: jnp.where(found, own_gaps(r), r), jnp.where(found, roots, 1.0))
-    return tuple(jnp.where(found, roots, 0.0))
+def _length(z: Array) -> Array:
+    z = jnp.where(z.any(), z, 1.0)
+    # Scaled, so that the square of a remote point does not overflow.
+    size = jax.lax.stop_gradient(jnp.abs(z).max())
+    return size * jnp.linalg.norm(z / size)
 
 
 class Squared(Penalty):

@@ -1,45 +1,54 @@
-"""Classification rules on the line: nearest centre, given cut-offs, and Bayes."""
+"""Classification rules: nearest centre, cut-offs on the line, a half-space, and Bayes."""
 
 from abc import abstractmethod
-from itertools import combinations
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.derivatives import implicit_roots
-from jaxgkm._numerics.precision import compiled, concrete, is_traced, machine_epsilon, precise
+from jaxgkm._numerics.checks import Parameter
+from jaxgkm._numerics.precision import compiled, concrete, is_traced, precise
 from jaxgkm._numerics.printing import Printable
-from jaxgkm._numerics.quadrature import Mesh
-from jaxgkm._numerics.roots import bisect
-from jaxgkm._numerics.sorting import sort
-from jaxgkm._numerics.status import nan_where
+from jaxgkm.distributions import Cells, Mixture, Normal, StudentT
 from jaxgkm.distributions.base import Distribution, require_distribution
-from jaxgkm.distributions.integrals import smooth_nodes
+from jaxgkm.distributions.crossings import leading_groups
+from jaxgkm.distributions.elliptical import dot
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.regions import Groups
 
-__all__ = ["Cutoffs", "NearestCenter", "Rule", "bayes_rule"]
+__all__ = ["Bayes", "Cutoffs", "Linear", "NearestCenter", "Rule", "bayes_rule"]
 
 
 class Rule(Printable):
-    """Labels the intervals between sorted cut-offs. A point on a cut-off goes to the left."""
+    """Gives each point a label. On the line, a point on a cut-off goes to the left."""
 
+    @property
     @abstractmethod
-    def _intervals(self) -> tuple[Float[Array, " c"], Int[Array, " c+1"]]:
-        """The cut-offs, and the label of each interval."""
+    def dimension(self) -> int: ...
 
     @property
     def names_groups(self) -> bool:
         """Whether the labels are groups, rather than clusters that must be matched to groups."""
         return False
 
+    def _intervals(self) -> tuple[Float[Array, " c"], Int[Array, " c+1"]]:
+        """On the line: the sorted cut-offs, and the label of each interval."""
+        raise NotImplementedError
+
+    def _cells(self, near: Measure) -> Cells:
+        """In space: cell j has label j. Where there is a choice, its centre is near the mass."""
+        raise NotImplementedError
+
+    def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
+        return jax.vmap(self._cells(Measure()).index)(x)
+
     @precise
-    def predict(self, x: Float[ArrayLike, " m"]) -> Int[Array, " m"]:
+    def predict(self, x: Float[ArrayLike, "m *p"]) -> Int[Array, " m"]:
         """The label of one point, or of each of m points; −1 for a traced NaN."""
-        return _predict(self, checks.as_locations("x", x))
+        return _predict(self, checks.as_locations("x", x, self.dimension))
 
 
 def midpoints(centers: Float[Array, "k *batch"]) -> Float[Array, "k-1 *batch"]:
@@ -59,12 +68,20 @@ def interval_index(cutoffs: Float[Array, "c *batch"], x: Array) -> Int[Array, ".
 
 
 class NearestCenter(Rule):
-    """Cluster j is the points nearest to `centers[j]`. The centres have shape (k,) or (k, 1)."""
+    """Cluster j is the points nearest to `centers[j]`. They have shape (k, p), or (k,)."""
 
-    centers: Float[Array, "k 1"]
+    centers: Float[Array, "k p"]
 
     def __init__(self, centers: Any) -> None:
-        self.centers = checks.finite("centers", checks.as_points("centers", centers))[:, None]
+        centers = checks.finite("centers", checks.as_points("centers", centers))
+        self.centers = centers.reshape(len(centers), -1)
+
+    @property
+    def dimension(self) -> int:
+        return self.centers.shape[-1]
+
+    def _cells(self, near: Measure) -> Cells:
+        return Cells(self.centers)
 
     def _intervals(self) -> tuple[Float[Array, " c"], Int[Array, " c+1"]]:
         order = jnp.argsort(self.centers[:, 0])
@@ -101,6 +118,10 @@ class Cutoffs(Rule):
         self.labels = labels
 
     @property
+    def dimension(self) -> int:
+        return 1
+
+    @property
     def names_groups(self) -> bool:
         return self.labels is not None
 
@@ -109,19 +130,84 @@ class Cutoffs(Rule):
         return self.cutoffs, clusters if self.labels is None else self.labels
 
 
+class Linear(Rule):
+    """Gives x to group 1 if `normal`·x + `offset` > 0, and otherwise to group 0."""
+
+    normal: Float[Array, " p"]
+    offset: Parameter
+
+    def __init__(self, normal: Any, offset: Any = 0.0) -> None:
+        normal = checks.finite("normal", checks.as_real("normal", normal))
+        if normal.ndim > 1:
+            raise ValueError(f"normal must be a vector, but has shape {normal.shape}")
+        checks.require("the length of normal", abs(normal).max(), lambda n: n > 0, "positive")
+        self.normal, self.offset = normal.reshape(-1), checks.as_number("offset", offset)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.normal)
+
+    @property
+    def names_groups(self) -> bool:
+        return True
+
+    def _intervals(self) -> tuple[Float[Array, " c"], Int[Array, " c+1"]]:
+        rising = (self.normal > 0).astype(np.int32)
+        return -self.offset / self.normal, jnp.append(1 - rising, rising)
+
+    def _cells(self, near: Measure) -> Cells:
+        length = jnp.linalg.norm(self.normal)
+        unit, anchor, scale = self.normal / length, jnp.zeros_like(self.normal), 1.0
+        if near.stacks:
+            anchor, scale = jax.lax.stop_gradient((near.stacks[0][1].loc[0], near.scale))
+        foot = anchor - (dot(unit, anchor) + self.offset / length) * unit
+        return Cells(jnp.stack([foot - scale * unit, foot + scale * unit]))
+
+    def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
+        return (dot(x, self.normal) + self.offset > 0).astype(np.int32)
+
+
+class Bayes(Rule):
+    """Gives x to the group of F with the largest π_g f_g(x). `bayes_rule` builds one."""
+
+    F: Distribution
+
+    @property
+    def dimension(self) -> int:
+        return self.F.dimension
+
+    @property
+    def names_groups(self) -> bool:
+        return True
+
+    @property
+    def _groups(self) -> Groups:
+        return Groups.of([self.F._measure(group) for group in range(self.F.n_groups)])
+
+    def _intervals(self) -> tuple[Float[Array, " c"], Int[Array, " c+1"]]:
+        return _bayes_intervals(self.F)
+
+    def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
+        return self._groups.likeliest(x)
+
+
 @compiled
 def _predict(rule: Rule, x: Array) -> Array:
+    unknown = sum(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(rule)) > 0
+    if rule.dimension > 1:
+        labels = rule._labels(x.reshape(-1, rule.dimension)).reshape(x.shape[:-1])
+        return jnp.where(unknown | jnp.isnan(x).any(axis=-1), -1, labels)
     cutoffs, labels = rule._intervals()
-    unknown = jnp.isnan(x) | jnp.isnan(cutoffs).any()
-    return jnp.where(unknown, -1, labels[interval_index(cutoffs, x)])
+    return jnp.where(unknown | jnp.isnan(x), -1, labels[interval_index(cutoffs, x)])
 
 
 @precise
-def bayes_rule(F: Distribution) -> Cutoffs:
+def bayes_rule(F: Distribution) -> Cutoffs | Linear | Bayes:
     """The rule that gives x to the group with the largest π_g f_g(x).
 
-    It has a cut-off wherever that group changes, within a million scales of the components. Under
-    `jit` or `vmap` their number must be fixed, so spare ones are +∞ or change no label.
+    On the line it has a cut-off wherever that group changes, within a million scales of the
+    components. Under `jit` or `vmap` their number must be fixed, so spare ones are +∞ or change no
+    label. In space it is `Linear` for two groups that are known to have a plane between them.
 
     >>> from jaxgkm import Mixture, Normal
     >>> bayes_rule(Mixture([Normal(0, 1), Normal(0, 2)])).cutoffs.round(4)
@@ -129,6 +215,8 @@ def bayes_rule(F: Distribution) -> Cutoffs:
     """
     require_distribution("F", F)
     F._require_density("the Bayes rule")
+    if F.dimension > 1:
+        return _linear_bayes_rule(F) if _has_linear_bayes_rule(F) else Bayes(F)
     cutoffs, labels = _bayes_intervals(F)
     known, winners = concrete(cutoffs), concrete(labels)
     if known is None or winners is None:
@@ -143,50 +231,26 @@ def bayes_rule(F: Distribution) -> Cutoffs:
 
 @compiled
 def _bayes_intervals(F: Distribution) -> tuple[Array, Array]:
-    groups = [F._measure(group) for group in range(F.n_groups)]
-    pairs = list(combinations(range(len(groups)), 2))
-    if not pairs:
-        return jnp.zeros(0), jnp.zeros(1, np.int32)
-    crossings = [_crossings(groups[g], groups[h]) for g, h in pairs]
-    cutoffs = jnp.sort(jnp.concatenate([points for points, _ in crossings]))
-    left_ends = jnp.append(-np.inf, cutoffs)
-    wins = [jnp.zeros(left_ends.shape, np.int32)] * len(groups)
-    for (g, h), (points, h_starts_ahead) in zip(pairs, crossings, strict=True):
-        passed = ((points[None] <= left_ends[:, None]) & jnp.isfinite(points)[None]).sum(axis=1)
-        h_ahead = h_starts_ahead ^ (passed % 2 == 1)
-        wins[g], wins[h] = wins[g] + ~h_ahead, wins[h] + h_ahead
-    return nan_where(jnp.isnan(cutoffs).any(), cutoffs), jnp.argmax(jnp.stack(wins), axis=0)
+    return leading_groups([F._measure(group) for group in range(F.n_groups)])
 
 
-def _crossings(first: Measure, second: Measure) -> tuple[Float[Array, " c"], Bool[Array, ""]]:
-    """Where two densities cross, padded with +∞, and whether the second leads on the far left."""
-    both = Measure.mix([(1.0, first), (1.0, second)])
-    none, far = jnp.zeros(0), np.geomspace(30, 1e-10 / machine_epsilon() + 1e3, 32)
-    remote = both.each(lambda family: family._median + family._spread * np.append(-far, far))
-    grid = sort(jnp.append(smooth_nodes(both, none, none, Mesh(pieces=8))[0], remote))
+def _has_linear_bayes_rule(F: Distribution) -> bool:
+    """Whether F is two normals, or two t's in equal parts, that differ by a shift alone."""
+    if not isinstance(F, Mixture) or is_traced(F):
+        return False
+    kinds = list(map(type, F.components))
+    if kinds != [Normal] * 2 and (kinds != [StudentT] * 2 or F.weights[0] != F.weights[1]):
+        return False
+    first, second = ({**vars(component), "loc": None} for component in F.components)
+    same = all(np.array_equal(first[name], second[name]) for name in first)
+    apart = np.ptp([vars(component)["loc"] for component in F.components], axis=0).any()
+    return bool(same and apart and F.weights.all())
 
-    def lead(x: Array) -> Array:
-        """+1 where the second density is larger, −1 where the first is, and 0 within rounding."""
-        a, b = first.log_density(x), second.log_density(x)
-        rounding = 8 * machine_epsilon() * jnp.minimum(jnp.abs(a), jnp.abs(b))
-        return jnp.where(jnp.abs(b - a) > rounding, jnp.sign(b - a), 0.0)
 
-    signs, index = lead(grid), jnp.arange(len(grid))
-    last_decided = jax.lax.cummax(jnp.where(signs != 0, index, 0))[:-1]
-    flips = signs[1:] * signs[last_decided] < 0
-    room = 2 * both.weights.size + 2
-    (cells,) = jnp.nonzero(flips, size=room, fill_value=0)
-    found = jnp.arange(room) < flips.sum()
-    roots = bisect(
-        lambda x: lead(x) == signs[cells + 1], grid[last_decided[cells]], grid[cells + 1]
-    )
-
-    def equations(x: Array) -> Array:
-        # Where one support ends the densities do not cross, and no mass is at stake.
-        regular = found & jnp.isfinite(first.log_density(roots) + second.log_density(roots))
-        inside = jnp.where(regular, x, jnp.maximum(first.median, second.median))
-        return jnp.where(regular, second.log_density(inside) - first.log_density(inside), x)
-
-    points = jnp.where(found, implicit_roots(equations, roots), np.inf)
-    invalid = (flips.sum() > room) | jnp.isnan(grid[-1] + both.total)
-    return nan_where(invalid, points), signs[jnp.argmax(signs != 0)] > 0
+@compiled
+def _linear_bayes_rule(F: Distribution) -> Linear:
+    ((weights, laws),) = F._measure().stacks
+    law = jax.tree.map(lambda leaf: leaf[0], laws)
+    whitening = law.whitened(jnp.eye(F.dimension))
+    normal = dot(whitening, law.whitened(laws.loc[1] - laws.loc[0]))
+    return Linear(normal, jnp.log(weights[1] / weights[0]) - dot(normal, laws.loc.mean(axis=0)))

@@ -78,12 +78,11 @@ INVALID = {
 }
 
 UNSUPPORTED = {
-    "only k = 2": lambda: gkm.fit(gkm.GeneralizedKMeans(3), F),
-    "trimming": lambda: gkm.fit(gkm.GeneralizedKMeans(2, alpha=0.1), F),
-    "n_trimmed": lambda: gkm.objective(gkm.GeneralizedKMeans(2, n_trimmed=1), [0, 1], [1, 2, 3]),
+    "only k = 2": lambda: gkm.fit(gkm.GeneralizedKMeans(3), [1, 2, 3]),
+    "trimming": lambda: gkm.fit(gkm.GeneralizedKMeans(2, alpha=0.1), [1, 2, 3]),
     "TClust is planned": lambda: gkm.TClust(2),
     "2 columns": lambda: gkm.fit(MEANS, np.ones((5, 2))),
-    "2 coordinates": lambda: gkm.Normal([0, 0], 1),
+    "only on the line": lambda: gkm.Scenario(gkm.Normal([0, 0], 1)),
     "Squared": lambda: gkm.fit(gkm.GeneralizedKMeans(2, penalties.Huber(1)), [1, 2, 3]),
     "Absolute": lambda: study(gkm.Scenario(F), method=gkm.GeneralizedKMeans(2, jnp.log1p)),
     "init": lambda: gkm.fit(MEANS, [1, 2, 3], init=[1, 2]),

@@ -8,7 +8,7 @@ from scipy import stats
 
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
-from jaxgkm.methods import kmeans
+from jaxgkm.methods import population
 
 X = np.linspace(-4, 4, 12)
 
@@ -84,8 +84,8 @@ def test_a_remote_model():
 
 
 def test_the_search_runs_once_for_a_long_curve(monkeypatch):
-    calls, search = [], kmeans._find_optimum
-    monkeypatch.setattr(kmeans, "_find_optimum", lambda *a: calls.append(search(*a)) or calls[-1])
+    calls, search = [], population._find_optimum
+    monkeypatch.setattr(population, "_find_optimum", lambda *a: calls.append(search(*a)) or calls[-1])
     x = np.linspace(-4, 4, 3000)
     result = gkm.influence(centers(MEANS), normals(), x)
     assert len(calls) == 1

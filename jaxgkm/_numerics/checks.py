@@ -89,24 +89,38 @@ def as_count(name: str, value: Any, least: int) -> int:
 
 
 def as_points(name: str, value: Any, axes: int = 1) -> Any:
-    """Points on the line as an array with `axes` axes; a last axis of length 1 is dropped."""
+    """Points along `axes` axes, then their coordinates; on the line that last axis is dropped."""
     array = as_real(name, value)
     if array.ndim not in (axes, axes + 1):
-        shapes = "(n,) or (n, 1)" if axes == 1 else "(R, n) or (R, n, 1)"
+        shapes = "(n,) or (n, p)" if axes == 1 else "(R, n) or (R, n, p)"
         raise ValueError(f"{name} must have shape {shapes}, but has shape {array.shape}")
     if array.size == 0:
         raise ValueError(f"{name} is empty: it has shape {array.shape}")
-    if array.ndim > axes and array.shape[-1] > 1:
-        raise NotImplementedError(
-            f"{name} has {array.shape[-1]} columns, and only the line (p = 1) is supported"
-        )
-    return array.reshape(array.shape[:axes])
+    return array[..., 0] if array.shape[axes:] == (1,) else array
 
 
-def as_locations(name: str, value: Any) -> Any:
-    """One finite point as a number, or m of them as an array (m,)."""
-    array = as_real(name, value)
-    return finite(name, as_points(name, array) if array.ndim else array)
+def point_shape(p: int) -> tuple[int, ...]:
+    """A point on the line is a number."""
+    return () if p == 1 else (p,)
+
+
+def as_locations(name: str, value: Any, p: int = 1) -> Any:
+    """One finite point in p dimensions, or m of them along a first axis."""
+    array, shape = as_real(name, value), point_shape(p)
+    if array.shape != shape:
+        array = as_points(name, array) if array.ndim else array
+        if array.shape[1:] != shape:
+            raise ValueError(
+                f"{name} has shape {np.shape(value)}, but the dimension is p = {p}; give one point"
+                f" of shape {shape}, or m points of shape (m, {p})"
+            )
+    return finite(name, array)
+
+
+def require_same_dimension(**dimensions: int) -> None:
+    if len(set(dimensions.values())) > 1:
+        each = ", ".join(f"{name} has p = {p}" for name, p in dimensions.items())
+        raise ValueError(f"the dimensions must be equal, but {each}")
 
 
 def as_order(order: Any) -> int:

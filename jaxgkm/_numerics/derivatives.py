@@ -1,15 +1,19 @@
 """Derivatives of roots, and of expensive functions of a few numbers."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgkm._numerics.staging import Staged
+
+_dot = partial(jnp.dot, precision="highest")
 
 
 def derivative(function: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]:
@@ -42,59 +46,148 @@ def implicit_root(
     return _root(_solve_coupled, Staged(equation, root), root, jnp.where(exists, 1.0, jnp.nan))
 
 
+def root_by_chord(
+    equation: Callable[[Array], Array], root: Float[Array, " k"], inverse: Array, order: int
+) -> Float[Array, " k"]:
+    """As `implicit_root` up to that order, given the `inverse` of the equation's Jacobian.
+
+    A batch of equations with one Jacobian then needs no matrix for each.
+    """
+    return _root(partial(_solve_by_chord, order), Staged(equation, root), root, inverse)
+
+
 def implicit_roots(
     equations: Callable[[Array], Array], roots: Float[Array, " m"]
 ) -> Float[Array, " m"]:
     """As `implicit_root`, where equation i involves root i alone."""
-    return _root(_solve_separate, Staged(equations, roots), roots, jnp.ones(()))
+    return _root(_solve_separate, Staged(equations, roots), roots, None)
 
 
-def _solve_coupled(equation: Staged, root: Array, change: Array) -> Array:
+def _solve_coupled(equation: Staged, root: Array, change: Array, factor: Array) -> Array:
     # One inverse serves a whole batch of changes.
-    return (jnp.linalg.inv(jax.jacfwd(equation)(root)) * change[None]).sum(axis=1)
+    return factor * _dot(jnp.linalg.inv(jax.jacfwd(equation)(root)), change)
 
 
-def _solve_separate(equations: Staged, roots: Array, change: Array) -> Array:
+def _solve_by_chord(
+    order: int, equation: Staged, root: Array, change: Array, inverse: Array
+) -> Array:
+    step = _dot(inverse, change)
+    # Each round leaves the value as it is, and makes one more of its derivatives right.
+    for _ in range(order - 1):
+        step += _dot(inverse, change - jax.jvp(equation, (root,), (step,))[1])
+    return step
+
+
+def _solve_separate(equations: Staged, roots: Array, change: Array, _: None) -> Array:
     return change / derivative(equations)(roots)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _root(solve: Callable, equation: Staged, root: Array, factor: Array) -> Array:
+def _root(solve: Callable, equation: Staged, root: Array, given: Array | None) -> Array:
     return root
 
 
 @partial(_root.defjvp, symbolic_zeros=True)
 def _(solve: Callable, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    equation, _, factor = primals
+    equation, _, given = primals
     root = _root(solve, *primals)
     at, leaves, moving = _moving(equation, tangents[0])
     if not moving:
         return root, jnp.zeros_like(root)
     _, change = jax.jvp(lambda moved: at(moved, root), (leaves,), (moving,))
-    return root, -factor * solve(equation, root, change)
+    return root, -solve(equation, root, change, given)
 
 
-def by_jacobian(function: Callable[[], PyTree]) -> PyTree:
+def by_jacobian(
+    function: Callable[..., Array],
+    offsets: Float[Array, "rows z"] | None = None,
+    value: Array | None = None,
+    sequential: bool = False,
+) -> Array:
     """`function()`, differentiated by forming its Jacobian in what it closes over.
 
     If k numbers move, a batch of m directions then costs k evaluations, not m, at every order.
+    The function is only ever differentiated in forward mode, so it may hold any loop.
+
+    Args:
+        function: Of no argument, or of one row of the offsets.
+        offsets: Rows that are 0 in value but not in their derivatives. The result has one entry
+            for each, and they too share one Jacobian.
+        value: The function's value, if it is known already.
+        sequential: Under `vmap`, evaluate one case at a time.
     """
-    return _call(Staged(function))
+    zero = [] if offsets is None else [jnp.zeros(offsets.shape[1], offsets.dtype)]
+    leaves, form = jax.tree.flatten((Staged(function, *zero), zero))
+
+    def flat(leaves: list) -> Array:
+        staged, zero = jax.tree.unflatten(form, leaves)
+        return staged(*zero)
+
+    return _call(_Tensor(flat, sequential), leaves, offsets, value)
 
 
-@jax.custom_jvp
-def _call(function: Staged) -> PyTree:
-    return function()
+def without_derivatives(function: Callable[[], PyTree]) -> PyTree:
+    """`function()`, which is never differentiated, and under `vmap` takes one case at a time."""
+    leaves, form = jax.tree.flatten(Staged(function))
+    run = sequential_vmap(lambda leaves: jax.tree.unflatten(form, leaves)())
+    return run(jax.lax.stop_gradient(leaves))
+
+
+def up_to_order(order: int, tree: PyTree, message: str) -> PyTree:
+    """`tree` itself, but that a derivative beyond that order raises `NotImplementedError`."""
+
+    @jax.custom_jvp
+    def guard(x: Array) -> Array:
+        return x
+
+    @guard.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        if order == 0:
+            raise NotImplementedError(message)
+        return up_to_order(order - 1, primals[0], message), tangents[0]
+
+    return jax.tree.map(guard, tree)
+
+
+class _Tensor:
+    """A function that remembers its Jacobians, so that each is traced once and can be shared."""
+
+    def __init__(self, function: Callable[[list], Array], sequential: bool) -> None:
+        self.function, self.sequential = function, sequential
+        self.call = jax.jit(sequential_vmap(function) if sequential else function)
+        self.jacobian = cache(self._jacobian)
+
+    def _jacobian(self, moving: tuple[int, ...]) -> "_Tensor":
+        """In those leaves, along a new last axis."""
+
+        def jacobian(leaves: list) -> Array:
+            point, unravel = ravel_pytree({i: leaves[i] for i in moving})
+
+            def at(point: Array) -> Array:
+                moved = unravel(point)
+                return self.function([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+            return jax.jacfwd(at)(point)
+
+        return _Tensor(jacobian, self.sequential)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _call(tensor: _Tensor, leaves: list, offsets: Array | None, value: Array | None) -> Array:
+    value = tensor.call(leaves) if value is None else value
+    return value if offsets is None else jnp.broadcast_to(value, (len(offsets), *value.shape))
 
 
 @partial(_call.defjvp, symbolic_zeros=True)
-def _(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
-    at, leaves, moving = _moving(*primals, *tangents)
-    value, jacobians = _call(*primals), by_jacobian(lambda: jax.jacfwd(at)(leaves))
-
-    def tangent(_: Array, jacobian: dict[int, Array]) -> Any:
-        return sum(
-            jnp.tensordot(jacobian[i], t, t.ndim, precision="highest") for i, t in moving.items()
-        )
-
-    return value, jax.tree.map(tangent, value, jacobians)
+def _(tensor: _Tensor, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (leaves, offsets, _), value = primals, _call(tensor, *primals)
+    moving = {i: t.ravel() for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
+    if offsets is not None:
+        moving = {i: jnp.broadcast_to(t, (len(offsets), t.size)) for i, t in moving.items()}
+        if not isinstance(tangents[1], SymbolicZero):
+            moving[len(leaves) - 1] = tangents[1]
+    if not moving:
+        return value, jnp.zeros_like(value)
+    jacobian = _call(tensor.jacobian(tuple(moving)), leaves, offsets, None)
+    direction = jnp.concatenate(list(moving.values()), axis=-1)
+    return value, (_dot if offsets is None else jax.vmap(_dot))(jacobian, direction)

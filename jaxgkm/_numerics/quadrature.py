@@ -1,11 +1,13 @@
 """Gauss–Legendre panels whose ends move with an integrand's jumps and kinks."""
 
+from functools import cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+from scipy.special import roots_legendre
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 # Distances from a singular point at which panels end. float32 resolves only the first three.
@@ -28,12 +30,12 @@ class Mesh(NamedTuple):
         return jnp.concatenate([knots[: int(self.offset > 0)], inner.ravel(), knots[-1:]])
 
 
-def panels(
+def panel_ends(
     knots: Float[Array, " k"], breaks: Float[Array, " b"], cusps: Float[Array, " c"], mesh: Mesh
-) -> tuple[Float[Array, " nodes"], Float[Array, " nodes"]]:
-    """Nodes and weights for an integral from the first knot to the last.
+) -> Float[Array, " ends"]:
+    """Panels for an integral from the first knot to the last.
 
-    Panels end at the knots and at the breaks, and shrink geometrically towards the cusps, which
+    They end at the knots and at the breaks, and shrink geometrically towards the cusps, which
     are those of the breaks where the integrand may be singular.
     """
     knots = mesh.refine(lax.stop_gradient(knots))
@@ -52,5 +54,57 @@ def panels(
         inner = jnp.concatenate([optional, breaks])
         inner = jnp.where(inner <= low, low, jnp.where(inner >= high, high, inner))
         ends = jnp.concatenate([low[None], jnp.sort(inner), high[None]])
-    half = jnp.diff(ends)[:, None] / 2
-    return (ends[:-1, None] + half * (1 + _NODES[None])).ravel(), (half * _WEIGHTS[None]).ravel()
+    return ends
+
+
+def panels(low: Float[Array, " n"], high: Float[Array, " n"]) -> tuple[Array, Array]:
+    """Nodes and weights, with a row for each panel."""
+    half = (high - low)[:, None] / 2
+    return low[:, None] + half * (1 + _NODES[None]), half * _WEIGHTS[None]
+
+
+# The rules that a tuned integral climbs through, in blocks of nodes that compiled loops work on.
+BLOCK = 16
+BLOCKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+
+
+@cache
+def _ladder() -> np.ndarray:
+    x, w = np.concatenate([roots_legendre(BLOCK * count) for count in BLOCKS], axis=1)
+    return np.stack([(1 + x) / 2, w / 2])
+
+
+def block_count(level: Int[Array, ""]) -> Int[Array, ""]:
+    return jnp.array(BLOCKS)[level]
+
+
+def gauss_block(level: Array, start: Array, size: int = BLOCK) -> tuple[Array, Array]:
+    """`size` nodes and weights, from `start` on, of the ladder's Gauss–Legendre rule on (0, 1)."""
+    first = jnp.asarray(BLOCK * np.cumsum((0, *BLOCKS)))[level] + start
+    x, w = lax.dynamic_slice_in_dim(jnp.asarray(_ladder().copy()), first, size, axis=1)
+    return x, w
+
+
+def crowded_at_ends(x: Array, w: Array) -> tuple[Array, Array]:
+    """A rule on (0, 1) that integrates √x and √(1 − x) as well as it does polynomials."""
+    return jnp.sin(np.pi / 2 * x) ** 2, w * jnp.sin(np.pi * x) * (np.pi / 2)
+
+
+def stretched(
+    low: Array, high: Array, peak: Array, width: Array, x: Array, w: Array
+) -> tuple[Array, Array]:
+    """Carry a rule on (0, 1) to (low, high), with most nodes within a `width` of the `peak`.
+
+    The nodes are even in asinh(asinh z), where even a power tail dies fast. They follow the ends
+    as if on elastic, which is all that derivatives need. All arguments have equal rank.
+    """
+    start, end = (lax.stop_gradient((edge - peak) / width) for edge in (low, high))
+    first, last = (jnp.arcsinh(jnp.arcsinh(z)) for z in (start, end))
+    inner = jnp.exp(first + (last - first) * x)
+    outer = jnp.exp((inner - 1 / inner) / 2)
+    z, slope = (outer - 1 / outer) / 2, (outer + 1 / outer) * (inner + 1 / inner) / 4
+    # Over a short interval the map is straight, and the quotients would be rounding.
+    short = last - first < np.finfo(x.dtype).eps ** 0.33
+    share = jnp.where(short, x, jnp.clip((z - start) / (end - start), 0, 1))
+    weight = jnp.where(short, w, w * slope * ((last - first) / (end - start)))
+    return low + share * (high - low), weight * (high - low)

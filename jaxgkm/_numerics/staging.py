@@ -5,7 +5,7 @@ changed silently gives the old answer. So a function is traced on every call, an
 structure, which keys the compiled code, and its numbers, which are ordinary leaves.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,10 +16,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
-# Where the operands of one of these are equal, a function may jump or kink.
-_SWITCHES = frozenset({"lt", "le", "gt", "ge", "min", "max", "abs", "sign"})
-# Primitives that only call a body, with the name of the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+from jaxgkm._numerics.jaxprs import Apply, bind, evaluate, without_dead_code
 
 
 def is_float(value: Any) -> bool:
@@ -71,46 +68,6 @@ class _Structure:
         return self is other or (isinstance(other, _Structure) and self.key == other.key)
 
 
-def _without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
-    """XLA would drop it too, but only after it had been differentiated."""
-    needed, kept = set(map(id, jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
-            needed.update(map(id, eqn.invars))
-            kept.append(eqn)
-    return jaxpr.replace(eqns=kept[::-1])
-
-
-def _evaluate(
-    jaxpr: Jaxpr,
-    inputs: Sequence[Any],
-    numbers: Iterator[Any] | None = None,
-    gaps: list[Array] | None = None,
-) -> list[Any]:
-    """Run a jaxpr with `numbers` for its literals, adding each switch's gap to `gaps`."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        operands = [
-            _as_type_of(a, next(numbers)) if numbers and _is_number(a, eqn) else read(a)
-            for a in eqn.invars
-        ]
-        if gaps is not None and name in _SWITCHES and is_float(operands[0]):
-            gaps.append(jnp.ravel(operands[0] - sum(operands[1:])))
-        if gaps is not None and name in _CALLS:
-            body = eqn.params[_CALLS[name]]
-            results = _evaluate(body.jaxpr, [*body.consts, *operands], gaps=gaps)
-        else:
-            result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-            results = result if eqn.primitive.multiple_results else [result]
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
 def _number(literal: Any) -> np.ndarray:
     return np.asarray(literal.val, literal.aval.dtype)
 
@@ -131,7 +88,7 @@ class Staged(eqx.Module):
         """Trace `function`; `owner` is the user's function, if `function` only wraps it."""
         # The lambda is new each time, which bypasses JAX's cache of traces.
         closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*like)
-        jaxpr = _without_dead_code(closed.jaxpr)
+        jaxpr = without_dead_code(closed.jaxpr)
         self.constants = list(closed.consts)
         self.numbers = [
             _number(atom) for eqn in jaxpr.eqns for atom in eqn.invars if _is_number(atom, eqn)
@@ -139,11 +96,18 @@ class Staged(eqx.Module):
         self.structure = _Structure(jaxpr, owner or function)
         self.outputs = jax.tree.structure(shapes)
 
-    def __call__(self, *args: PyTree, gaps: list[Array] | None = None) -> PyTree:
-        jaxpr = self.structure.jaxpr
+    def __call__(self, *args: PyTree, apply: Apply = bind) -> PyTree:
+        jaxpr, numbers = self.structure.jaxpr, iter(self.numbers)
+
+        def with_numbers(eqn: JaxprEqn, operands: list) -> list:
+            pairs = zip(eqn.invars, operands, strict=True)
+            return apply(
+                eqn, [_as_type_of(a, next(numbers)) if _is_number(a, eqn) else v for a, v in pairs]
+            )
+
         variables = [*jaxpr.constvars, *jaxpr.invars]
         inputs = map(_as_type_of, variables, [*self.constants, *jax.tree.leaves(args)])
-        results = _evaluate(jaxpr, list(inputs), iter(self.numbers), gaps)
+        results = evaluate(jaxpr, list(inputs), with_numbers)
         return self.outputs.unflatten([jnp.asarray(result) for result in results])
 
 
@@ -163,18 +127,6 @@ class ScalarFunction(eqx.Module):
         return Staged(self.function, number_like(), owner=self.function.func)  # type: ignore[attr-defined]
 
 
-def number_like() -> jax.ShapeDtypeStruct:
-    """The type of one number in the working precision."""
-    return jax.ShapeDtypeStruct((), jnp.result_type(float))
-
-
-def switch_gaps(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """Return x ↦ the differences that `function` compares with zero; it may kink at their roots."""
-    staged = Staged(function, number_like())
-
-    def gaps_at(x: Array) -> Array:
-        gaps = [jnp.zeros(0, x.dtype)]
-        staged(x, gaps=gaps)
-        return jnp.concatenate(gaps)
-
-    return gaps_at
+def number_like(*shape: int) -> jax.ShapeDtypeStruct:
+    """The type of one number, or of an array of them, in the working precision."""
+    return jax.ShapeDtypeStruct(shape, jnp.result_type(float))

@@ -1,5 +1,6 @@
 """How a computation ended, as a code that can pass through `jit` and `vmap`."""
 
+import sys
 import warnings
 from enum import IntEnum
 from typing import Any
@@ -43,7 +44,8 @@ _MESSAGES = {
     Status.INFINITE_MEAN: "the penalty or integrand has no finite mean under this distribution,"
     " or tails too heavy to integrate; use one that grows more slowly",
     Status.INACCURATE: "the integrand jumps, kinks or oscillates where no break is named, so its"
-    " integral would be wrong; name those points in `breaks`, or in a penalty's `kinks`",
+    " integral would be wrong; name those places in `breaks`, a penalty's `kinks` or a method's"
+    " `boundaries`",
 }
 
 
@@ -72,8 +74,15 @@ def report(status: ArrayLike, action: str) -> None:
     message = Status(int(known)).message
     if failed(known):
         raise ValueError(f"cannot {action}: {message}")
-    # Only `fit` on a distribution has doubts, and its caller is this far up.
-    warnings.warn(message, RuntimeWarning, stacklevel=6)
+    warn(message)
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called the library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals["__name__"].startswith(("jaxgkm", "equinox")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def report_batch(status: ArrayLike) -> None:
@@ -84,5 +93,4 @@ def report_batch(status: ArrayLike) -> None:
         causes = "; ".join(
             f"in {n}, {Status(c).message}" for c, n in zip(codes, counts, strict=True)
         )
-        message = f"{counts.sum()} of {known.size} replicates failed: {causes}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(f"{counts.sum()} of {known.size} replicates failed: {causes}")

@@ -1,4 +1,4 @@
-"""The papers' formulas for two clusters on the line, written without any derivative in ε.
+"""The papers' formulas for generalized k-means, written without any derivative in ε.
 
 They are an independent check on `influence`. Equation numbers are those of Ruwet and Haesbroeck,
 "Impact of contamination on training and test error rates in statistical clustering".

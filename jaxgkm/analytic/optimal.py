@@ -34,6 +34,7 @@ def _parameters(F: Any) -> tuple[Float[Array, " 2"], Float[Array, ""]]:
     kinds = [type(component) for component in F.components] if isinstance(F, Mixture) else []
     if kinds != [Normal, Normal]:
         raise ValueError("F must be the optimal model: a Mixture of two Normal components")
+    F._require_line("this formula")
     F = prepared(F)
     first, second = F.components
     half = checks.require("F's first weight", F.weights[0], lambda w: abs(w - 0.5) < 1e-9, "1/2")

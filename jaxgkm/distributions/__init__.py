@@ -1,17 +1,20 @@
-"""Distributions on the line: families, mixtures, samples and contamination."""
+"""Distributions: families, mixtures, samples and contamination."""
 
 from jaxgkm.distributions.base import Distribution, Sample
+from jaxgkm.distributions.cells import Cells
 from jaxgkm.distributions.contamination import Contaminated, contaminate
-from jaxgkm.distributions.families import LogNormal, Normal, StudentT
+from jaxgkm.distributions.families import LogNormal, Normal, Spherical, StudentT
 from jaxgkm.distributions.mixture import Mixture
 
 __all__ = [
+    "Cells",
     "Contaminated",
     "Distribution",
     "LogNormal",
     "Mixture",
     "Normal",
     "Sample",
+    "Spherical",
     "StudentT",
     "contaminate",
 ]

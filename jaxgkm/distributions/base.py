@@ -17,22 +17,27 @@ from jaxgkm._numerics.precision import (
     detached,
     is_traced,
     precise,
-    prepared,
     working_dtype,
 )
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.quadrature import Mesh
-from jaxgkm._numerics.staging import ScalarFunction, Staged
+from jaxgkm._numerics.quasi_random import current_scramble, with_error
+from jaxgkm._numerics.staging import Staged, number_like
 from jaxgkm._numerics.status import failed, nan_where, report
-from jaxgkm.distributions.drawing import draw, uniform
+from jaxgkm.distributions.cells import Cells
+from jaxgkm.distributions.drawing import draw, draw_in_space, uniform
 from jaxgkm.distributions.integrals import integral_status, integrate
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.space import expectation
 
 NO_GROUP = -1
 
 
 class Distribution(Printable):
-    """A law on the line, whose mass belongs to groups numbered from 0."""
+    """A law whose mass belongs to groups numbered from 0.
+
+    A point is a number on the line, and otherwise a vector of length `dimension`.
+    """
 
     @property
     @abstractmethod
@@ -47,6 +52,24 @@ class Distribution(Printable):
         return ()
 
     @property
+    def dimension(self) -> int:
+        """The p of its space."""
+        return self._children[0].dimension
+
+    @property
+    def _is_spherical(self) -> bool:
+        """Whether every component with a density is."""
+        return all(child._is_spherical for child in self._children)
+
+    def _scramble(self, reducible: bool = False) -> np.int32 | None:
+        """For an integral that may need quasi-random directions.
+
+        A `reducible` one never does under spherical components.
+        """
+        exact = self.dimension <= 3 or self.is_discrete or (reducible and self._is_spherical)
+        return None if exact else current_scramble()
+
+    @property
     def has_density(self) -> bool:
         """Whether the law has no atoms."""
         return all(child.has_density for child in self._children)
@@ -57,9 +80,18 @@ class Distribution(Printable):
         return all(child.is_discrete for child in self._children)
 
     @property
+    def _order(self) -> int:
+        """How many derivatives `influence` takes in the contamination that it has added."""
+        return sum(child._order for child in self._children)
+
+    @property
     def _is_perturbed(self) -> bool:
-        """Whether it holds the infinitesimal contamination that `influence` adds."""
-        return any(child._is_perturbed for child in self._children)
+        return self._order > 0
+
+    @property
+    def _is_transformed(self) -> bool:
+        """Whether a caller may differentiate the influence function in turn."""
+        return any(child._is_transformed for child in self._children)
 
     def _anchored(self, root: Array) -> Array:
         """A root of the unperturbed law, made ready to take this law's derivatives."""
@@ -78,14 +110,22 @@ class Distribution(Printable):
 
     @precise
     def cdf(self, x: Float[ArrayLike, "*batch"]) -> Float[Array, "*batch"]:
-        """P(X ≤ x)."""
+        """P(X ≤ x), on the line."""
+        self._require_line("cdf")
         return _cdf(self, _as_positions(x))
 
     @precise
-    def pdf(self, x: Float[ArrayLike, "*batch"]) -> Float[Array, "*batch"]:
-        """The density at x."""
+    def pdf(self, x: Float[ArrayLike, "..."]) -> Float[Array, "*batch"]:
+        """The density at x. Beyond the line, the last axis of x holds the coordinates."""
         self._require_density("pdf")
-        return _pdf(self, _as_positions(x))
+        x, p = _as_positions(x), self.dimension
+        if p > 1 and x.shape[-1:] != (p,):
+            raise ValueError(f"x has shape {x.shape}, but its last axis must have length p = {p}")
+        return _pdf(self, x)
+
+    def _require_line(self, user: str) -> None:
+        if self.dimension > 1:
+            raise ValueError(f"{user} needs a distribution on the line, but p = {self.dimension}")
 
     def _require_density(self, user: str) -> None:
         if not self.has_density:
@@ -93,29 +133,42 @@ class Distribution(Printable):
 
     @precise
     def quantile(self, q: Float[ArrayLike, "*batch"]) -> Float[Array, "*batch"]:
-        """The least x with P(X ≤ x) ≥ q."""
+        """The least x with P(X ≤ x) ≥ q, on the line."""
+        self._require_line("quantile")
         q = checks.probabilities("q", checks.as_real("q", q))
         return _quantile(self, q, _find_quantile(*detached((self._unperturbed, q))))
 
     @precise
     def expect(
-        self, f: Callable[[Float[Array, ""]], PyTree], breaks: Sequence[ArrayLike] | ArrayLike = ()
+        self,
+        f: Callable[[Float[Array, "*p"]], PyTree],
+        breaks: Sequence[ArrayLike] | ArrayLike | Cells = (),
+        *,
+        return_error: bool = False,
     ) -> PyTree:
         """E f(X), differentiable in the distribution and in whatever f and `breaks` depend on.
 
         Args:
             f: A JAX function of one point. It may return an array or a pytree.
-            breaks: The points where f jumps or kinks. One that is left out raises an error.
+            breaks: Where f jumps or kinks: points on the line, or `Cells` in any dimension. A
+                break that is left out raises an error.
+            return_error: Also return a bound on the error of quasi-Monte Carlo, which is used
+                beyond three dimensions.
 
         >>> from jaxgkm import Normal
         >>> Normal(0, 1).expect(lambda x: x * (x > 0), breaks=[0.0]).round(6)
         np.float64(0.398942)
         """
-        pieces = [checks.as_real("breaks", piece) for piece in jax.tree.leaves(breaks)]
-        staged = prepared(ScalarFunction(f))
-        status = _expect_status(*detached((self._unperturbed, staged, pieces)))
-        report(status, "take this expectation")
-        return _expect(self, staged, pieces, status)
+        p, edges = self.dimension, _as_breaks(breaks, self.dimension)
+        staged = Staged(f, number_like(*checks.point_shape(p)))
+
+        def compute() -> PyTree:
+            scramble = self._scramble()
+            status = _expect_status(*detached((self._unperturbed, staged, edges, scramble)))
+            report(status, "take this expectation")
+            return _expect(self, staged, edges, scramble, status)
+
+        return with_error(compute, return_error)
 
     @precise
     def sample(self, key: PRNGKeyArray, n: int) -> "Sample":
@@ -129,13 +182,13 @@ class Sample(Distribution):
     """The empirical distribution of some rows.
 
     Args:
-        x: The values, of shape (n,) or (n, 1).
+        x: The values, of shape (n,) or (n, p).
         weights: Frequencies: an integer weight acts as that many copies of its row.
         groups: Each row's group, counted from 0, or −1 for none.
         n_groups: By default one more than the largest group, or 2 if `groups` is traced.
     """
 
-    x: Float[Array, " n"]
+    x: Float[Array, "n *p"]
     weights: Float[Array, " n"] | None
     groups: Int[Array, " n"] | None
     _n_groups: int = eqx.field(static=True)
@@ -157,18 +210,23 @@ class Sample(Distribution):
         return self._n_groups
 
     @property
+    def dimension(self) -> int:
+        return self.x.shape[1] if self.x.ndim > 1 else 1
+
+    @property
     def has_density(self) -> bool:
         return False
 
     def _measure(self, group: int | None = None) -> Measure:
-        weights = jnp.ones_like(self.x) if self.weights is None else self.weights
+        weights = jnp.ones(len(self.x), self.x.dtype) if self.weights is None else self.weights
         # Dividing by the largest first keeps the total finite.
         weights = weights / jax.lax.stop_gradient(weights.max())
         masses = weights / weights.sum()
         if group is not None:
             masses = masses * ((0 if self.groups is None else self.groups) == group)
         # A traced NaN is not past any cut-off, so it would otherwise go unnoticed.
-        return Measure((), self.x, nan_where(jnp.isnan(self.x), masses))
+        unknown = jnp.isnan(self.x).reshape(len(masses), -1).any(axis=1)
+        return Measure((), self.x, nan_where(unknown, masses))
 
 
 def as_distribution(name: str, data: Any) -> Distribution:
@@ -188,6 +246,16 @@ def require_distribution(name: str, F: Any) -> None:
 
 def _as_positions(x: Any) -> Any:
     return checks.require("x", checks.as_real("x", x), lambda v: v == v, "a number (not NaN)")
+
+
+def _as_breaks(breaks: Any, p: int) -> Cells | list | None:
+    if isinstance(breaks, Cells):
+        checks.require_same_dimension(breaks=breaks.centers.shape[1], F=p)
+        return breaks
+    pieces = [checks.as_real("breaks", piece) for piece in jax.tree.leaves(breaks)]
+    if p > 1 and pieces:
+        raise ValueError(f"breaks must be Cells, since the dimension is p = {p}")
+    return pieces if p == 1 else None
 
 
 def _as_frequencies(weights: Any, n: int) -> Any:
@@ -220,7 +288,8 @@ def _cdf(F: Distribution, x: Array) -> Array:
 
 @compiled
 def _pdf(F: Distribution, x: Array) -> Array:
-    return F._measure().density(x.ravel()).reshape(x.shape)
+    point = checks.point_shape(F.dimension)
+    return F._measure().density(x.reshape(-1, *point)).reshape(x.shape[: x.ndim - len(point)])
 
 
 @compiled
@@ -238,27 +307,37 @@ def _quantile(F: Distribution, q: Array, x: Array) -> Array:
     )
 
 
-def _expectation(F: Distribution, f: Staged, breaks: list[Array]) -> tuple:
-    points = jnp.concatenate([jnp.zeros(0, working_dtype()), *map(jnp.ravel, breaks)])
+def _on_line(F: Distribution, f: Staged, breaks: Cells | list[Array]) -> tuple:
+    pieces = breaks.on_line()[:1] if isinstance(breaks, Cells) else breaks
+    points = jnp.concatenate([jnp.zeros(0, working_dtype()), *map(jnp.ravel, pieces)])
     return F._measure(), jax.vmap(f), points, points, Mesh(pieces=2)
 
 
 @compiled
-def _expect_status(F: Distribution, f: Staged, breaks: list[Array]) -> Array:
-    return integral_status(*_expectation(F, f, breaks))
+def _expect_status(F: Distribution, f: Staged, breaks: Any, scramble: Array | None) -> Array:
+    if F.dimension == 1:
+        return integral_status(*_on_line(F, f, breaks))
+    return expectation(F._measure(), f, breaks, scramble)[1]
 
 
 @compiled
-def _expect(F: Distribution, f: Staged, breaks: list[Array], status: Array) -> PyTree:
-    return nan_where(failed(status), integrate(*_expectation(F, f, breaks)))
+def _expect(
+    F: Distribution, f: Staged, breaks: Any, scramble: Array | None, status: Array
+) -> PyTree:
+    if F.dimension == 1:
+        return nan_where(failed(status), integrate(*_on_line(F, f, breaks)))
+    return nan_where(failed(status), expectation(F._measure(), f, breaks, scramble)[0])
 
 
 @compiled
 def _sample(F: Distribution, key: PRNGKeyArray, *, n: int) -> Sample:
-    # The leading bits are the same in both precisions, so one key gives one sample.
-    coarse, fine, other = jax.random.bits(key, (3, n), np.uint32)
     strata = [F._measure(group) for group in range(NO_GROUP, F.n_groups)]
     labels = jnp.arange(NO_GROUP, F.n_groups, dtype=np.int32)
+    if F.dimension > 1:
+        x, groups = draw_in_space(strata, labels, key, (n, F.dimension))
+        return Sample(x, groups=groups, n_groups=F.n_groups)
+    # The leading bits are the same in both precisions, so one key gives one sample.
+    coarse, fine, other = jax.random.bits(key, (3, n), np.uint32)
     x, groups = draw(
         strata, labels, uniform(coarse, uniform(fine)), uniform(other), working_dtype()
     )

@@ -48,12 +48,16 @@ class Perturbed(Contaminated):
     """A point of mass ε = 0, in which `influence` differentiates. No optimum depends on it."""
 
     outliers: Sample
-    # Whether a caller may differentiate the influence function in turn.
     transformed: bool = eqx.field(static=True)
+    order: int = eqx.field(static=True)
 
     @property
-    def _is_perturbed(self) -> bool:
-        return True
+    def _order(self) -> int:
+        return self.order + self.clean._order
+
+    @property
+    def _is_transformed(self) -> bool:
+        return self.transformed
 
     @property
     def _unperturbed(self) -> Distribution:
@@ -63,7 +67,7 @@ class Perturbed(Contaminated):
         # A root that stays outside the batch over x saves m quadratures. But JAX cannot then
         # differentiate that batch again, since the root's tangent would be inside it.
         root = self.clean._anchored(root)
-        return root + 0 * self.outliers.x[0] if self.transformed else root
+        return root + 0 * self.outliers.x.ravel()[0] if self.transformed else root
 
 
 def as_group(F: Distribution, group: int | None) -> int:
@@ -76,17 +80,18 @@ def as_group(F: Distribution, group: int | None) -> int:
     return int(group)
 
 
-def as_outliers(name: str, x: Any) -> Distribution:
+def as_outliers(name: str, x: Any, p: int) -> Distribution:
     """A distribution as it is, and a point as the distribution with all its mass there."""
     if isinstance(x, Distribution):
+        checks.require_same_dimension(F=p, **{name: x.dimension})
         return x
     point = checks.finite(name, checks.as_real(name, x))
-    if point.size != 1:
+    if point.size != p or point.shape[-1:] not in ((), (p,)):
         raise ValueError(
-            f"{name} must be one point on the line or a distribution, but has shape {point.shape};"
-            " wrap several points in Sample"
+            f"{name} must be a distribution or one point in the dimension of F, p = {p}, but has"
+            f" shape {point.shape}; wrap several points in Sample"
         )
-    return Sample(point.reshape(1))
+    return Sample(point.reshape(1, p))
 
 
 def as_eps(eps: Any) -> Any:
@@ -103,4 +108,4 @@ def contaminate(F: Distribution, x: Any, eps: Any, group: int | None = None) -> 
         group: The group that it joins. With None it is in no group, and has no error rate.
     """
     require_distribution("F", F)
-    return Contaminated(F, as_outliers("x", x), as_eps(eps), as_group(F, group))
+    return Contaminated(F, as_outliers("x", x, F.dimension), as_eps(eps), as_group(F, group))

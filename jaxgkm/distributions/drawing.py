@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxgkm._numerics.normal import LEAST_TAIL
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.sorting import materialized
+from jaxgkm.distributions.elliptical import Elliptical
+from jaxgkm.distributions.line import Family
 from jaxgkm.distributions.measure import Measure
 
 # Up to this many entries, a chain of selections is faster than a gather.
@@ -40,6 +44,47 @@ def _lookup(edges: Array, u: Array) -> Callable[[Array], Array]:
     return select
 
 
+def _blocks(strata: Sequence[Measure]) -> list[tuple[int, Array, Any]]:
+    """Each stack of one family, or set of atoms, with its stratum and its weights."""
+    return [
+        (index, jax.lax.stop_gradient(weights), law)
+        for index, stratum in enumerate(strata)
+        for weights, law in (*stratum.stacks, (stratum.masses, stratum.atoms))
+        if weights.size
+    ]
+
+
+def _in_turn(
+    blocks: list, component: Array, x: Array, draws: Callable[[Any], Array | None]
+) -> Array:
+    """Fill in the rows of x that belong to each component, for which `draws` makes all rows."""
+    first = 0
+    for _, weights, stack in blocks:
+        for i in range(len(weights)) if not isinstance(stack, jax.Array) else ():
+            own = draws(jax.tree.map(itemgetter(i), stack))
+            x = x if own is None else jnp.where(component == first + i, own, x)
+        first += len(weights)
+    return x
+
+
+def draw_in_space(
+    strata: Sequence[Measure], labels: Int[Array, " strata"], key: PRNGKeyArray, shape: tuple
+) -> tuple[Float[Array, "n p"], Int[Array, " n"]]:
+    """As `draw`, in two dimensions or more."""
+    blocks, (pick, direction, length) = _blocks(strata), jax.random.split(key, 3)
+    weights = jnp.concatenate([weights for _, weights, _ in blocks])
+    component = jax.random.choice(pick, len(weights), shape[:1], p=weights / weights.sum())
+    normals = jax.random.normal(direction, shape)
+    centers = jnp.concatenate([getattr(law, "loc", law) for _, _, law in blocks])
+
+    def spread(law: Elliptical) -> Array:
+        return law.colored(law.radial.lengthened(normals, length))
+
+    x = centers[component] + _in_turn(blocks, component[:, None], jnp.zeros(shape), spread)
+    stratum = np.repeat([i for i, _, _ in blocks], [len(w) for _, w, _ in blocks])
+    return x, labels[stratum][component]
+
+
 def draw(
     strata: Sequence[Measure],
     labels: Int[Array, " strata"],
@@ -53,13 +98,7 @@ def draw(
     of u within it gives the draw, so one random number does both; only Student's t needs v.
     Standardised draws are made in the type `standard`.
     """
-    # A block is a stack of one family, or some atoms.
-    blocks = [
-        (index, jax.lax.stop_gradient(weights), law)
-        for index, stratum in enumerate(strata)
-        for weights, law in (*stratum.stacks, (stratum.masses, stratum.atoms))
-        if weights.size
-    ]
+    blocks = _blocks(strata)
     widths = jnp.concatenate([weights for _, weights, _ in blocks])
     edges = jnp.cumulative_sum(widths, include_initial=True)
     edges = edges / edges[-1]
@@ -86,11 +125,17 @@ def draw(
         return np.repeat(values, [weights.size for _, weights, _ in blocks])
 
     x = jnp.zeros(u.shape)
-    for i, kind in enumerate(dict.fromkeys(type(law) for _, _, law in blocks)):
+    kinds = dict.fromkeys(type(law) for _, _, law in blocks)
+    for i, kind in enumerate(kind for kind in kinds if getattr(kind, "is_tabular", True)):
         law = jax.tree.map(
             partial(table, kind), *(law for _, _, law in blocks if type(law) is kind)
         )
         draws = law if isinstance(law, jax.Array) else law._draw(tail, v.astype(standard))
         chosen = entry(jnp.asarray(per_component([type(law) is kind for _, _, law in blocks])))
         x = jnp.where(chosen, draws, x) if i else draws
+
+    def untabulated(law: Family) -> Array | None:
+        return None if law.is_tabular else law._draw(tail, v)
+
+    x = _in_turn(blocks, entry(jnp.arange(len(widths))), x, untabulated)
     return x, entry(labels[per_component([index for index, _, _ in blocks])])

@@ -1,55 +1,35 @@
-"""Parametric families. Each is an increasing map of a latent variable that is symmetric about 0."""
+"""The parametric families, on the line and in p dimensions."""
 
 from abc import abstractmethod
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
-from jaxgkm._numerics import checks, student
+from jaxgkm._numerics import checks
 from jaxgkm._numerics.checks import Parameter
-from jaxgkm._numerics.normal import LEAST_TAIL, normal_deviate
-from jaxgkm._numerics.precision import machine_epsilon, working_dtype
-from jaxgkm._numerics.quadrature import Mesh, panels
+from jaxgkm._numerics.precision import compiled, concrete, detached, is_traced, precise
+from jaxgkm._numerics.staging import ScalarFunction, Staged
 from jaxgkm.distributions.base import Distribution
+from jaxgkm.distributions.elliptical import Elliptical
+from jaxgkm.distributions.generator import generated
+from jaxgkm.distributions.line import (
+    Family,
+    GeneratedLine,
+    LogNormalLine,
+    NormalLine,
+    StudentLine,
+)
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.radial import NormalRadial, Radial, StudentRadial
 
-_NORMAL_KNOTS = (1.5, 3, 4.5, 6.5, 9, 12, 16, 24, 36)
-_STUDENT_KNOTS = (0.3, 0.8, 1.4, 2, 2.6, 3.3, 4.5, 7, 12, 22, 42, 80, 130, 170)
 # Below this, T² overflows where mass is left.
 _LEAST_DF = 0.1
 
 
-def _log_of_largest() -> float:
-    return float(np.log(np.finfo(working_dtype()).max))
-
-
-def _symmetric(knots: Array) -> Array:
-    return jnp.concatenate([-knots[::-1], jnp.zeros(1, knots.dtype), knots])
-
-
-def _as_location(value: Any) -> Any:
-    if np.ndim(value) == 1 and len(value) == 1:
-        value = value[0]
-    if np.ndim(value) == 1 and len(value) > 1:
-        raise NotImplementedError(
-            f"loc has {len(value)} coordinates, and only the line (p = 1) is supported"
-        )
-    return checks.as_number("loc", value)
-
-
-def _refuse_matrix(name: str, value: Any) -> None:
-    if value is not None:
-        raise NotImplementedError(f"{name}= is not supported, only the line; give `scale`")
-
-
-class Family(Distribution):
-    """X = position(S), where the latent S is standard normal unless a subclass says otherwise."""
-
+class _Parametric(Distribution):
     @property
     def n_groups(self) -> int:
         return 1
@@ -59,102 +39,170 @@ class Family(Distribution):
         return False
 
     @abstractmethod
-    def _position(self, s: Array) -> Array: ...
-
-    @abstractmethod
-    def _latent(self, x: Array) -> Array:
-        """The inverse of `_position`."""
-
-    @abstractmethod
-    def _shifted(self, by: Array) -> Self: ...
-
-    def _log_latent_density(self, s: Array) -> Array:
-        return -(s**2 + np.log(2 * np.pi).item()) / 2
-
-    def _latent_tail(self, s: Array) -> Array:
-        """P(S > s), for s ≥ 0."""
-        return special.erfc(s / 2**0.5) / 2
-
-    def _latent_quantile(self, q: Array) -> Array | None:
-        """The quantile of S, or None if it has no closed form."""
-        return special.ndtri(q)
-
-    def _knots(self) -> Array:
-        """Panel ends for S, out to where its density is about to underflow."""
-        reach = (1.85 * _log_of_largest()) ** 0.5
-        return _symmetric(jnp.array([knot for knot in _NORMAL_KNOTS if knot < reach]))
-
-    def _draw(self, tail: Array, v: Array) -> Array:
-        """A draw from `tail`, uniform on (−1, 1) and extreme near 0, and v, uniform on (0, 1)."""
-        return self._position(normal_deviate(tail).astype(working_dtype()))
-
-    @property
-    def _farthest_draws(self) -> Float[Array, " 2"]:
-        """Bounds on a draw from 32 random bits."""
-        return self._draw(jnp.array([-LEAST_TAIL, LEAST_TAIL], np.float32), jnp.ones(2, np.float32))
+    def _component(self) -> Family | Elliptical: ...
 
     def _measure(self, group: int | None = None) -> Measure:
-        if group not in (None, 0):
-            return Measure()
-        return Measure(((jnp.ones(1), jax.tree.map(jnp.atleast_1d, self)),))
-
-    @property
-    def _median(self) -> Array:
-        return self._position(jnp.zeros(()))
-
-    @property
-    def _spread(self) -> Array:
-        return jax.grad(self._position)(jnp.zeros(()))
-
-    def _log_density(self, x: Array) -> Array:
-        s, stretch = jax.jvp(self._latent, (x,), (jnp.ones_like(x),))
-        outside = stretch == 0
-        log_density = self._log_latent_density(s) + jnp.log(jnp.where(outside, 1.0, stretch))
-        return jnp.where(outside, -np.inf, log_density)
-
-    def _tail(self, x: Array) -> tuple[Bool[Array, " m"], Float[Array, " m"]]:
-        """Whether x is past the median, and what must be added to that to give P(X ≤ x)."""
-        s = self._latent(x)
-        sign = jnp.where(s > 0, 1.0, -1.0)
-        return s > 0, -sign * self._latent_tail(sign * s)
-
-    def _nodes(self, breaks: Array, cusps: Array, mesh: Mesh) -> tuple[Array, Array]:
-        def latent(x: Array) -> Array:
-            # An infinite break is no break, and would give NaN derivatives.
-            return jnp.where(jnp.isinf(x), x, self._latent(jnp.where(jnp.isinf(x), 0.0, x)))
-
-        s, widths = panels(self._knots(), latent(breaks), latent(cusps), mesh)
-        return self._position(s), widths * jnp.exp(self._log_latent_density(s))
-
-    def _edges(self) -> tuple[Float[Array, " 2"], Float[Array, " 2"]]:
-        """The two points beyond which nothing is integrated, and the latent density there."""
-        s = self._knots()[np.array([0, -1])]
-        return self._position(s), jnp.exp(self._log_latent_density(s))
+        return Measure.of(self._component()) if group in (None, 0) else Measure()
 
 
-class Normal(Family):
-    """N(loc, scale²)."""
+class _LocationScale(_Parametric):
+    """It has a `scale`, or else a matrix."""
 
     loc: Parameter
-    scale: Parameter
+    scale: Parameter | None
 
-    def __init__(self, loc: Any = 0.0, scale: Any = 1.0, *, cov: Any = None) -> None:
-        _refuse_matrix("cov", cov)
-        self.loc = _as_location(loc)
-        self.scale = checks.as_positive("scale", scale)
+    @property
+    def _matrix(self) -> Parameter | None:
+        return None
 
-    def _position(self, s: Array) -> Array:
-        return self.loc + self.scale * s
+    @property
+    def dimension(self) -> int:
+        return np.size(self.loc)
 
-    def _latent(self, x: Array) -> Array:
-        return (x - self.loc) / self.scale
+    @property
+    def _is_spherical(self) -> bool:
+        return self._matrix is None
 
-    def _shifted(self, by: Array) -> Self:
-        return eqx.tree_at(lambda F: F.loc, self, self.loc + by)
+    def _elliptical(self, radial: Radial) -> Elliptical:
+        if self._matrix is not None:
+            return Elliptical(radial, self.loc, jnp.linalg.cholesky(self._matrix))
+        # In few dimensions nothing is gained from a sphere, and one layout compiles once.
+        return Elliptical(
+            radial, self.loc, self.scale * (jnp.eye(radial.p) if radial.p <= 3 else 1)
+        )
 
 
-class LogNormal(Family):
-    """shift + exp(meanlog + sdlog · Z), with Z standard normal."""
+def _read(loc: Any, scale: Any, name: str = "", matrix: Any = None) -> tuple[Any, Any, Any]:
+    """The location, and either a scale or a matrix."""
+    array = checks.finite("loc", checks.as_real("loc", loc))
+    if array.ndim > 1 or array.size == 0:
+        raise ValueError(f"loc must be a number or a vector, but has shape {array.shape}")
+    loc = array if array.size > 1 else checks.as_number("loc", loc[0] if array.ndim else loc)
+    if matrix is None:
+        if name and np.ndim(scale) > 0:
+            raise ValueError(f"scale must be one number; for unequal spreads give a matrix {name}=")
+        return loc, checks.as_positive("scale", 1.0 if scale is None else scale), None
+    if scale is not None:
+        raise ValueError(f"give scale or {name}, not both")
+    matrix = _as_positive_definite(name, matrix)
+    p = len(matrix)
+    if array.ndim:
+        checks.require_same_dimension(loc=len(array), **{name: p})
+    elif p > 1:
+        loc = array.repeat(p)
+    # A multiple of I is spherical, which keeps integrals exact in any dimension.
+    spherical = p > 3 and not is_traced(matrix) and (matrix == matrix[0, 0] * np.eye(p)).all()
+    return (loc, matrix[0, 0] ** 0.5, None) if p == 1 or spherical else (loc, None, matrix)
+
+
+def _as_positive_definite(name: str, value: Any) -> Any:
+    matrix = checks.finite(name, checks.as_real(name, value))
+    matrix = matrix.reshape(1, 1) if matrix.size == 1 else matrix
+    if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
+        raise ValueError(f"{name} must be a square matrix, but has shape {matrix.shape}")
+    known = concrete(matrix)
+    if known is None:
+        return matrix
+    # Judged as correlations, so that units do not matter.
+    units = np.sqrt(np.abs(np.diag(known))) + np.finfo(known.dtype).tiny ** 0.5
+    correlations, rounding = known / np.outer(units, units), np.finfo(known.dtype).eps
+    if np.abs(correlations - correlations.T).max() > rounding**0.5:
+        raise ValueError(f"{name} must be symmetric and positive definite, but is not symmetric")
+    if np.linalg.eigvalsh(correlations)[0] <= 8 * len(known) * rounding:
+        raise ValueError(
+            f"{name} must be positive definite, but its least eigenvalue is"
+            f" {np.linalg.eigvalsh(known)[0]:.3g}"
+        )
+    return matrix
+
+
+class Normal(_LocationScale):
+    """N(loc, scale² I), or N(loc, cov). `loc` is a number or a vector, and `scale` 1 by default."""
+
+    cov: Parameter | None
+
+    def __init__(self, loc: Any = 0.0, scale: Any = None, *, cov: Any = None) -> None:
+        self.loc, self.scale, self.cov = _read(loc, scale, "cov", cov)
+
+    @property
+    def _matrix(self) -> Parameter | None:
+        return self.cov
+
+    def _component(self) -> Family | Elliptical:
+        p = self.dimension
+        return NormalLine(self.loc, self.scale) if p == 1 else self._elliptical(NormalRadial(p))
+
+
+class StudentT(_LocationScale):
+    """Student's t with `df` degrees of freedom: loc + scale · T, or with a `shape` matrix."""
+
+    df: Parameter
+    shape: Parameter | None
+
+    def __init__(self, df: Any, loc: Any = 0.0, scale: Any = None, *, shape: Any = None) -> None:
+        df = checks.as_positive("df", df)
+        self.df = checks.require("df", df, lambda df: df >= _LEAST_DF, f"at least {_LEAST_DF}")
+        self.loc, self.scale, self.shape = _read(loc, scale, "shape", shape)
+
+    @property
+    def _matrix(self) -> Parameter | None:
+        return self.shape
+
+    def _component(self) -> Family | Elliptical:
+        if self.dimension == 1:
+            return StudentLine(self.df, self.loc, self.scale)
+        return self._elliptical(StudentRadial(self.dimension, self.df))
+
+
+class Spherical(_LocationScale):
+    """The density K/scaleᵖ · g(|x − loc|²/scale²), where the constant K is found for you.
+
+    Args:
+        generator: g, a non-negative JAX function of one number: the squared distance.
+        loc: A number or a vector.
+        scale: A number.
+
+    >>> Spherical(lambda q: jnp.exp(-q / 2), [0, 0]).pdf([0, 0]).round(6)
+    np.float64(0.159155)
+    """
+
+    generator: ScalarFunction | Staged
+
+    def __init__(self, generator: Callable[[Array], Array], loc: Any = 0.0, scale: Any = 1.0):
+        if not callable(generator):
+            raise ValueError(f"generator must be a function, but is {generator!r}")
+        self.loc, self.scale, _ = _read(loc, scale)
+        self.generator = ScalarFunction(generator)
+        valid = concrete(_can_be_normalised(self.generator, np.size(self.loc)))
+        if valid is not None and not valid:
+            raise ValueError(
+                f"generator cannot be normalised in p = {np.size(self.loc)} dimensions: g must be"
+                " non-negative, and r^(p−1) g(r²) must have a finite, positive integral whose"
+                " tail is not too heavy to take"
+            )
+
+    def _component(self) -> Family | Elliptical:
+        radial, _ = generated(self.generator, self.dimension)
+        if self.dimension == 1:
+            return GeneratedLine(radial, self.loc, self.scale)
+        return self._elliptical(radial)
+
+
+@precise
+def _can_be_normalised(generator: ScalarFunction, p: int) -> Array:
+    staged = detached(generator.staged())
+    if staged.outputs.num_nodes != 1 or staged.structure.jaxpr.outvars[0].aval.shape:
+        raise ValueError("generator must return one number for one squared distance")
+    return _is_valid(staged, p=p)
+
+
+@compiled
+def _is_valid(generator: Staged, *, p: int) -> Array:
+    return generated(generator, p)[1]
+
+
+class LogNormal(_Parametric):
+    """shift + exp(meanlog + sdlog · Z) on the line, with Z standard normal."""
 
     meanlog: Parameter
     sdlog: Parameter
@@ -165,65 +213,9 @@ class LogNormal(Family):
         self.sdlog = checks.as_positive("sdlog", sdlog)
         self.shift = checks.as_number("shift", shift)
 
-    def _position(self, s: Array) -> Array:
-        # Rounding must not put a node on the edge of the support, where f may be singular.
-        least = jnp.where(s == -np.inf, 0.0, machine_epsilon() * jnp.abs(self.shift))
-        return self.shift + jnp.maximum(jnp.exp(self.meanlog + self.sdlog * s), least)
+    @property
+    def dimension(self) -> int:
+        return 1
 
-    def _latent(self, x: Array) -> Array:
-        outside = x <= self.shift
-        s = (jnp.log(jnp.where(outside, 1.0, x - self.shift)) - self.meanlog) / self.sdlog
-        # Beyond the last knot, yet finite, so that derivatives are 0 and not NaN.
-        return jnp.where(outside, -1e3, s)
-
-    def _shifted(self, by: Array) -> Self:
-        return eqx.tree_at(lambda F: F.shift, self, self.shift + by)
-
-
-class StudentT(Family):
-    """loc + scale · T, where T has Student's t distribution with `df` degrees of freedom.
-
-    The latent variable is asinh T, in which the power tails decay exponentially.
-    """
-
-    df: Parameter
-    loc: Parameter
-    scale: Parameter
-
-    def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0, *, shape: Any = None) -> None:
-        _refuse_matrix("shape", shape)
-        df = checks.as_positive("df", df)
-        self.df = checks.require("df", df, lambda df: df >= _LEAST_DF, f"at least {_LEAST_DF}")
-        self.loc = _as_location(loc)
-        self.scale = checks.as_positive("scale", scale)
-
-    def _position(self, s: Array) -> Array:
-        return self.loc + self.scale * jnp.sinh(s)
-
-    def _latent(self, x: Array) -> Array:
-        return jnp.arcsinh((x - self.loc) / self.scale)
-
-    def _shifted(self, by: Array) -> Self:
-        return eqx.tree_at(lambda F: F.loc, self, self.loc + by)
-
-    def _log_latent_density(self, s: Array) -> Array:
-        return student.log_density(s, self.df)
-
-    def _latent_tail(self, s: Array) -> Array:
-        return student.tail(s, self.df)
-
-    def _knots(self) -> Array:
-        # Stop before the density underflows, and before a fourth power of T overflows.
-        df, room = jax.lax.stop_gradient(self.df), _log_of_largest()
-        underflow = jnp.arcsinh(jnp.sqrt(df * jnp.expm1(jnp.minimum(1.7 / df, 0.8) * room)))
-        reach = jnp.minimum(underflow, 0.239 * room)
-        return _symmetric(jnp.minimum(jnp.array(_STUDENT_KNOTS), reach))
-
-    def _latent_quantile(self, q: Array) -> None:
-        return None
-
-    def _draw(self, tail: Array, v: Array) -> Array:
-        # Bailey's (1994) polar method, which needs no rejection when the angle is drawn itself.
-        log_u = jnp.log(jnp.abs(tail))
-        radius = jnp.sqrt(self.df * jnp.expm1(-2 / self.df * log_u))
-        return self.loc + self.scale * radius * jnp.copysign(jnp.sin(np.pi / 2 * v), tail)
+    def _component(self) -> Family:
+        return LogNormalLine(self.meanlog, self.sdlog, self.shift)

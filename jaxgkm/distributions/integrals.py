@@ -1,4 +1,4 @@
-"""Integrals against a measure, with their derivatives right, and a check that they can be trusted.
+"""Integrals on the line, with their derivatives right, and a check that they can be trusted.
 
 Nodes move with the breaks, so differentiating an integral also counts the mass that crosses them.
 """
@@ -43,6 +43,12 @@ def _weighted_sum(f: Integrand, x: Array, weights: Array, undefined: float = 0.0
     return jax.tree.map(total, f(x))
 
 
+def over_atoms(measure: Measure, f: Integrand) -> PyTree:
+    # An atom of no mass adds nothing, but the derivative in its mass must not look plausible.
+    absurd = float(np.finfo(measure.masses.dtype).max)
+    return _weighted_sum(f, measure.atoms, measure.masses, absurd)
+
+
 def integrate(
     measure: Measure, f: Integrand, breaks: Array, cusps: Array, mesh: Mesh = _PLAIN
 ) -> PyTree:
@@ -50,9 +56,7 @@ def integrate(
     # Summed apart, so that a batch over an atom's position does not repeat the quadrature.
     sums = []
     if measure.atoms.size:
-        # An atom of no mass adds nothing, but the derivative in its mass must not look plausible.
-        absurd = float(np.finfo(measure.masses.dtype).max)
-        sums.append(_weighted_sum(f, measure.atoms, measure.masses, absurd))
+        sums.append(over_atoms(measure, f))
     if measure.stacks:
         sums.append(_weighted_sum(f, *smooth_nodes(measure, breaks, cusps, mesh)))
     return jax.tree.map(lambda *parts: reduce(jnp.add, parts), *sums)

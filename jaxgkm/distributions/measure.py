@@ -1,8 +1,8 @@
 """The flat form that every distribution takes inside compiled code: densities plus atoms."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,6 @@ from jaxgkm._numerics.derivatives import implicit_roots
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.roots import bisect
 from jaxgkm._numerics.sorting import argsort
-
-if TYPE_CHECKING:
-    from jaxgkm.distributions.families import Family
 
 # Up to this many points or atoms, comparing all pairs is faster than sorting.
 _FEW = 16
@@ -30,28 +27,45 @@ def _nothing() -> Array:
 class Measure:
     """Weighted components with a density, and weighted points. The total may be less than 1.
 
-    Components of one family are stacked, so that compiling takes no longer for more of them.
+    Components of one family are stacked, so that compiling takes no longer for more of them. They
+    are `Family`s on the line, where a point is a number, and otherwise `Elliptical`s. What needs
+    an order, from `cumulative` on, is for the line alone.
     """
 
-    stacks: tuple[tuple[Float[Array, " c"], "Family"], ...] = ()
-    atoms: Float[Array, " a"] = field(default_factory=_nothing)
+    stacks: tuple[tuple[Float[Array, " c"], Any], ...] = ()
+    atoms: Float[Array, "a *p"] = field(default_factory=_nothing)
     masses: Float[Array, " a"] = field(default_factory=_nothing)
 
     @staticmethod
     def mix(terms: Iterable[tuple[ArrayLike, "Measure"]]) -> "Measure":
         """Σ weight · measure."""
-        by_family: dict[type, list] = {}
-        atoms, masses = [_nothing()], [_nothing()]
+        by_family: dict[Hashable, list] = {}
+        atoms, masses = [], []
         for weight, measure in terms:
             scaled = measure.scaled(weight)
             for weights, family in scaled.stacks:
-                by_family.setdefault(type(family), []).append((weights, family))
-            atoms.append(scaled.atoms)
-            masses.append(scaled.masses)
+                leaves, form = jax.tree.flatten(family)
+                kind = form, *(leaf.shape[1:] for leaf in leaves)
+                by_family.setdefault(kind, []).append((weights, family))
+            if scaled.atoms.size:
+                atoms.append(scaled.atoms)
+                masses.append(scaled.masses)
         stacks = [jax.tree.map(lambda *a: jnp.concatenate(a), *s) for s in by_family.values()]
-        return Measure(tuple(stacks), jnp.concatenate(atoms), jnp.concatenate(masses))
+        return Measure(
+            tuple(stacks), *(jnp.concatenate(a or [_nothing()]) for a in (atoms, masses))
+        )
 
-    def each(self, function: Callable[["Family"], PyTree]) -> PyTree:
+    @staticmethod
+    def of(law: Any) -> "Measure":
+        """One component, of weight 1."""
+        return Measure(((jnp.ones(1), jax.tree.map(lambda a: jnp.asarray(a)[None], law)),))
+
+    @property
+    def dimension(self) -> int:
+        points = getattr(self.stacks[0][1], "loc", self.atoms) if self.stacks else self.atoms
+        return points.shape[1] if points.ndim > 1 else 1
+
+    def each(self, function: Callable[[Any], PyTree]) -> PyTree:
         """`function` of each component with a density, along a new first axis."""
         results = [jax.vmap(function)(family) for _, family in self.stacks]
         return jax.tree.map(lambda *a: jnp.concatenate(a), *results)
@@ -70,10 +84,10 @@ class Measure:
         return self.each(lambda family: family._spread).min()
 
     @property
-    def origin(self) -> Float[Array, ""]:
+    def origin(self) -> Float[Array, "*p"]:
         """A point to measure from, so that a model far from 0 keeps its digits; otherwise 0."""
         if not self.stacks:
-            return jnp.zeros((), working_dtype())
+            return jnp.zeros(self.atoms.shape[1:], working_dtype())
         median = self.each(lambda family: family._median)[jnp.argmax(self.weights)]
         return jax.lax.stop_gradient(jnp.where(jnp.abs(median) > 8 * self.scale, median, 0.0))
 
@@ -82,14 +96,16 @@ class Measure:
         return Measure(stacks, self.atoms, factor * self.masses)
 
     def shifted(self, by: Array) -> "Measure":
-        stacks = tuple((weights, family._shifted(by)) for weights, family in self.stacks)
-        return Measure(stacks, self.atoms + by, self.masses)
+        stacks = tuple((w, jax.vmap(lambda law: law._shifted(by))(laws)) for w, laws in self.stacks)
+        return Measure(
+            stacks, self.atoms + by[None] if self.atoms.size else self.atoms, self.masses
+        )
 
-    def log_density(self, x: Float[Array, " m"]) -> Float[Array, " m"]:
+    def log_density(self, x: Float[Array, "m *p"]) -> Float[Array, " m"]:
         terms = self.each(lambda family: family._log_density(x))
         return jax.nn.logsumexp(terms + jnp.log(self.weights)[:, None], axis=0)
 
-    def density(self, x: Float[Array, " m"]) -> Float[Array, " m"]:
+    def density(self, x: Float[Array, "m *p"]) -> Float[Array, " m"]:
         terms = self.each(lambda family: family._log_density(x))
         return (jnp.exp(terms) * self.weights[:, None]).sum(axis=0)
 
@@ -160,10 +176,16 @@ class Measure:
             where=masses > 0, initial=-np.inf
         )
 
-    def follow_atoms(self, x: Float[Array, " m"]) -> tuple[Array, Array]:
+    def follow_atoms(self, x: Float[Array, "m *p"]) -> tuple[Array, Array]:
         """Whether each x is on an atom that has mass, and x with that atom's derivatives."""
         if not self.atoms.size:
-            return jnp.zeros(x.shape, bool), x
+            return jnp.zeros(len(x), bool), x
+        if x.ndim > 1:
+            atoms = self.atoms.reshape(1, -1, x.shape[1])
+            on = (atoms == x[:, None]).all(axis=2) & (self.masses > 0)[None]
+            return on.any(axis=1), jnp.where(
+                on.any(axis=1)[:, None], atoms[0, on.argmax(axis=1)], x
+            )
         atoms = jnp.where(self.masses > 0, self.atoms, np.inf)
         order = argsort(atoms)
         index = order[jnp.minimum(jnp.searchsorted(atoms[order], x), atoms.size - 1)]

@@ -28,6 +28,9 @@ class Mixture(Distribution):
             raise ValueError("components is empty; a mixture needs at least one")
         for i, component in enumerate(self.components):
             require_distribution(f"components[{i}]", component)
+        checks.require_same_dimension(
+            **{f"components[{i}]": F.dimension for i, F in enumerate(self.components)}
+        )
         weights = np.full(count, 1 / count) if weights is None else weights
         weights = checks.as_weights(weights, count, "components")
         # The tolerance lets float32 weights through.

@@ -5,7 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics.precision import precise
 from jaxgkm._numerics.printing import Printable
@@ -22,16 +22,24 @@ class Fit(Printable):
     """A fitted method. From `fit_batch`, every field has a leading axis of replicates.
 
     Attributes:
-        centers: Sorted, unless `init` gave an order. NaN if the fit failed.
-        objective: The mean penalty at these centres.
+        centers: Sorted by first coordinate, unless `init` gave an order. NaN if the fit failed.
+        objective: The mean penalty at these centres, over the mass that is kept. None for a method
+            that has only an estimating equation.
         labels: Each row's nearest centre for a sample, or −1 if the fit failed; otherwise None.
         status: A `Status` code, 0 for success.
+        radius: The distance beyond which points are trimmed; None without trimming.
+        parameters: Those of a user's method other than its centres.
+        error: A bound on the error of each coordinate of the centres if quasi-Monte Carlo was used,
+            and otherwise None.
     """
 
     centers: Float[Array, "*replicates k p"]
     objective: Float[Array, "*replicates"]
     labels: Int[Array, "*replicates n"] | None
     status: Int[Array, "*replicates"]
+    radius: Float[Array, "*replicates"] | None = None
+    parameters: dict[str, PyTree] | None = None
+    error: Float[Array, "k p"] | None = None
 
     @property
     def converged(self) -> Bool[Array, "*replicates"]:
@@ -48,7 +56,7 @@ class Fit(Printable):
         return self.centers.ndim > 2
 
     @precise
-    def predict(self, x: Float[ArrayLike, " m"]) -> Int[Array, "*replicates m"]:
+    def predict(self, x: Float[ArrayLike, "m *p"]) -> Int[Array, "*replicates m"]:
         """The nearest centre to each point."""
         if self.is_batch:
             return jax.vmap(lambda fit: fit.predict(x))(self)
@@ -61,10 +69,12 @@ class Method(eqx.Module):
     k: eqx.AbstractVar[int]
 
     @abstractmethod
-    def _objective(self, centers: Float[Array, " k"], F: Distribution) -> Float[Array, ""]: ...
+    def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]: ...
 
     @abstractmethod
-    def _fit_distribution(self, F: Distribution, init: Float[Array, " k"] | None) -> Fit: ...
+    def _fit_distribution(
+        self, F: Distribution, key: PRNGKeyArray | None, init: Float[Array, "k p"] | None
+    ) -> Fit: ...
 
     @abstractmethod
     def _require_fits_data(self) -> None:

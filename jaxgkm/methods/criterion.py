@@ -1,74 +1,225 @@
-"""The generalized k-means criterion on the line, as integrals that end at its boundaries."""
+"""A method's mean loss and mean score under a distribution, as functions of one flat vector z.
 
-from collections.abc import Callable
-from functools import partial
+z holds the centres, then any other parameters, then the trimming radius if there is one.
+"""
 
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics.derivatives import by_jacobian
 from jaxgkm._numerics.precision import machine_epsilon
-from jaxgkm.distributions import Distribution
-from jaxgkm.distributions.integrals import integral_status, integrate
+from jaxgkm._numerics.status import Status, first_status
+from jaxgkm.distributions import Cells, Distribution
+from jaxgkm.distributions.elliptical import Elliptical, dot
+from jaxgkm.distributions.fans import Fan
+from jaxgkm.distributions.integrals import integral_status, integrate, over_atoms
 from jaxgkm.distributions.measure import Measure
-from jaxgkm.penalties import Penalty
-from jaxgkm.rules import interval_index, midpoints
+from jaxgkm.distributions.rays import Rays
+from jaxgkm.distributions.reduction import over_cell_of_points
+from jaxgkm.distributions.space import cell_of, each_cell
+from jaxgkm.distributions.tuning import Integral, at_points, full_accuracy, over_cell
+from jaxgkm.methods.trimming import kept_shares
 
-Term = Callable[[Float[Array, " k"], Float[Array, " m"]], PyTree]
+if TYPE_CHECKING:
+    from jaxgkm.methods.estimator import MEstimator
+
+Theta: TypeAlias = dict[str, Any]
+
+
+class Sums(NamedTuple):
+    """Of the kept mass, its loss and its score, for each component with a density."""
+
+    value: Float[Array, "components terms"]
+    size: Float[Array, "components terms"]
+    noise: Float[Array, ""]  # the error, as a share of the size
+    status: Int[Array, ""]
 
 
 class Criterion:
-    """E Ω(min_j |X − t_j|) under F, for sorted centres t. It lives in compiled code."""
+    """It lives in compiled code."""
 
-    def __init__(self, penalty: Penalty, F: Distribution) -> None:
+    def __init__(self, method: "MEstimator", F: Distribution, scramble: ArrayLike | None) -> None:
+        self.method, self.penalty, self.scramble = method, method._penalty, scramble
+        self.shape, self.perturbed = (method.k, F.dimension), F._is_perturbed
         # Centres and points are measured from here, so that a remote model keeps its digits.
-        self.origin = F._unperturbed._measure().origin
-        self.penalty, self.measure = penalty, F._measure().shifted(-self.origin)
-        self.kinks, self.perturbed = jnp.asarray(penalty.kinks), F._is_perturbed
+        clean = F._unperturbed._measure()
+        origin = jnp.zeros_like(clean.origin) if self.penalty is None else clean.origin
+        self.measure, self.clean = F._measure().shifted(-origin), clean.shifted(-origin)
+        self.origin = origin.reshape(1, -1)
+        like = method.initial(jnp.zeros(self.shape), jnp.ones(()))
+        self._unravel = ravel_pytree(_centers_first(like))[1]
+        self.free = len(_flat(like))
+        # A penalty's kinks may take a search to find, and do not move with the centres.
+        self._cells = None if self.penalty is None else method.boundaries(like)
 
-    def loss(self, t: Float[Array, " k"], x: Float[Array, " m"]) -> Float[Array, " m"]:
-        return self.penalty.loss(x - t[interval_index(midpoints(t), x)])
+    def pack(self, theta: Theta, radius: Array) -> Float[Array, " z"]:
+        return jnp.append(_flat(theta), radius) if self.method.trims else _flat(theta)
 
-    def score(self, t: Float[Array, " k"], x: Float[Array, " m"]) -> Float[Array, "m k"]:
-        """ω(x − t_j) if x is in cluster j, and otherwise 0. Its mean is minus the gradient."""
-        cluster = interval_index(midpoints(t), x)
-        member = cluster[:, None] == np.arange(len(t))[None]
-        return jnp.where(member, self.penalty.score(x - t[cluster])[:, None], 0.0)
+    def theta(self, z: Float[Array, " z"]) -> Theta:
+        centers, others = self._unravel(z[: self.free])
+        return {"centers": centers, **others}
 
-    def boundaries(self, t: Float[Array, " k"]) -> tuple[Array, Array]:
-        """Where the loss and the score jump or kink, and where they may be singular."""
-        around = t[:, None] + jnp.concatenate([-self.kinks, self.kinks])[None]
-        breaks = jnp.concatenate([t, midpoints(t), around.ravel()])
-        return breaks, t[:0] if self.penalty.piecewise_polynomial else t
+    def centers(self, z: Float[Array, " z"]) -> Float[Array, "k p"]:
+        return z[: np.prod(self.shape)].reshape(self.shape)
 
-    def mean(self, term: Term, t: Float[Array, " k"]) -> PyTree:
-        """E term(t, X)."""
-        if not (self.perturbed and self.measure.stacks):
-            return self._integral(term, t, self.measure)
-        # `influence` moves t in a different direction for each x, and all share these quadratures.
-        each = by_jacobian(
-            lambda: self.measure.each(lambda f: self._integral(term, t, f._measure()))
+    def with_centers(self, z: Array, centers: Float[Array, "k p"]) -> Float[Array, " z"]:
+        return jnp.append(centers, z[centers.size :])
+
+    def radius(self, z: Float[Array, " z"]) -> Float[Array, ""] | None:
+        return z[-1] if self.method.trims else None
+
+    def cells(self, z: Float[Array, " z"]) -> Cells:
+        if self._cells is None:
+            return self.method.boundaries(self.theta(z))
+        return self._cells.around(self.centers(z))
+
+    def distances(self, z: Array, x: Float[Array, "m *p"]) -> Float[Array, " m"]:
+        """To the centre of each point's cell."""
+        residuals = jax.vmap(self.cells(z).residual)(x.reshape(-1, self.shape[1]))
+        away = residuals.any(axis=1)
+        lengths = jnp.linalg.norm(jnp.where(away[:, None], residuals, 1.0), axis=1)
+        return jnp.where(away, lengths, 0.0)
+
+    def _terms(self, z: Array, x: Float[Array, " p"]) -> Float[Array, " 1+free"]:
+        method, theta = self.method, self.theta(z)
+        loss = method.loss(theta, x) if method.has_loss else jnp.zeros(())
+        score = method.score(theta, x)
+        if jnp.shape(loss) or jax.tree.map(jnp.shape, score) != jax.tree.map(jnp.shape, theta):
+            raise ValueError("loss must return one number, and score a dict shaped like theta")
+        return jnp.append(loss, _flat(score))
+
+    def terms(self, z: Array, x: Float[Array, "m *p"]) -> Float[Array, "m terms"]:
+        """1, the loss and the score of each point, before trimming."""
+        rows = jax.vmap(lambda x: self._terms(z, x))(x.reshape(-1, self.shape[1]))
+        return jnp.pad(rows, [(0, 0), (1, 0)], constant_values=1.0)
+
+    def smooth(self, z: Float[Array, " z"], accuracy: ArrayLike | None = None) -> Sums:
+        """The part of the sums that comes from densities."""
+        if not self.clean.stacks:
+            none = jnp.zeros((0, 2 + self.free))
+            return Sums(none, none, jnp.zeros(()), first_status())
+        if self.shape[1] == 1:
+            return self._on_line(z)
+        accuracy = full_accuracy() if accuracy is None else accuracy
+        integral = self._by_points if self.penalty is None else self._by_distances
+        parts = each_cell(
+            self.clean, len(self.cells(z).centers), lambda law, j: integral(z, law, j, accuracy)
         )
-        atoms = self._integral(term, t, Measure((), self.measure.atoms, self.measure.masses))
-        return atoms + jnp.tensordot(self.measure.weights, each, 1, precision="highest")
+        noise = jnp.maximum(parts.error, parts.noise).max() + 1e3 * machine_epsilon()
+        status = parts.status(not self.method.trims, accuracy)
+        return Sums(parts.value.sum(axis=1), parts.size.sum(axis=1), noise, status)
 
-    def _integral(self, term: Term, t: Float[Array, " k"], measure: Measure) -> PyTree:
-        return integrate(measure, partial(term, t), *self.boundaries(t))
-
-    @property
-    def has_invalid_penalty(self) -> Bool[Array, ""]:
-        """Whether Ω is infinite at 0, falls, or jumps, over the distances that matter."""
-        omega, scale = self.penalty, self.measure.scale
-        values, size = (
-            omega(scale * np.append(0, np.geomspace(1e-4, 1e6, 200))),
-            jnp.abs(omega(scale)),
+    def _kept_terms(self, z: Array, x: Float[Array, " m"]) -> Float[Array, "m terms"]:
+        terms = self.terms(z, x)
+        return (
+            jnp.where((self.distances(z, x) <= z[-1])[:, None], terms, 0.0)
+            if self.method.trims
+            else terms
         )
-        falls = jnp.diff(values) < -1e3 * machine_epsilon() * (jnp.abs(values[1:]) + size)
-        below, above = (omega(self.kinks * (1 + side * machine_epsilon())) for side in (-4, 4))
-        jumps = above - below > machine_epsilon() ** 0.3 * (jnp.abs(above) + size)
-        return jnp.isinf(values[0]) | falls.any() | jumps.any()
 
-    def status(self, t: Float[Array, " k"]) -> Int[Array, ""]:
-        """Whether the objective is finite and accurate at t."""
-        return integral_status(self.measure, partial(self.loss, t), *self.boundaries(t))
+    def _on_line(self, z: Array) -> Sums:
+        def integrand(x: Array) -> Array:
+            terms = self._kept_terms(z, x)
+            return terms, jnp.abs(jax.lax.stop_gradient(terms))
+
+        def sums() -> tuple[Array, Array]:
+            edges = self.cells(z).on_line(self.radius(z))
+            return self.clean.each(lambda law: integrate(Measure.of(law), integrand, *edges))
+
+        value, size = sums()
+        if self.perturbed:
+            # `influence` moves z in a different direction for each x, and all share one Jacobian.
+            value = by_jacobian(lambda: sums()[0])
+        return Sums(value, size, jnp.asarray(8 * machine_epsilon()), first_status())
+
+    def _by_points(self, z: Array, law: Elliptical, j: Array, accuracy: ArrayLike) -> Integral:
+        def setup() -> tuple:
+            cell = cell_of(self.cells(z), j, self.radius(z))
+            return law, cell, at_points(lambda x: self._terms(z, x))
+
+        return over_cell(setup, Fan.whole(self.shape[1], self.scramble), accuracy)
+
+    def _by_distances(self, z: Array, law: Elliptical, j: Array, accuracy: ArrayLike) -> Integral:
+        """The same for a penalty, whose score is Ω′ times a direction that a ray's nodes share."""
+        penalty, cells, radius = self.penalty, self._cells, self.radius(z)
+        assert penalty is not None and cells is not None
+
+        def integrand(rays: Rays) -> tuple[Array, Array]:
+            def weighed(values: Array) -> Array:
+                return jnp.where(rays.weights == 0, 0.0, rays.weights * values)
+
+            losses = weighed(jnp.vectorize(penalty.value)(rays.distances))
+            pulls = weighed(penalty.slope(rays.distances)).sum(axis=0)
+            sizes = jnp.full(rays.directions.shape[1], jnp.abs(pulls).sum())
+            score = (pulls[None] * rays.directions.T).sum(axis=1)
+            return jnp.append(losses.sum(), score), jnp.append(jnp.abs(losses).sum(), sizes)
+
+        def setup(centers: Array) -> tuple:
+            return cell_of(cells.around(centers), j, radius), integrand
+
+        points = self.centers(z) - law.loc[None]
+        part = over_cell_of_points(law, points, setup, self.scramble, accuracy, vector=True)
+
+        def placed(a: Array) -> Array:
+            own = jnp.arange(self.shape[0]) == j
+            return jnp.append(a[:2], jnp.where(own[:, None], a[None, 2:], 0.0))
+
+        # Coincident centres would each claim the whole cell.
+        part = jax.tree.map(lambda a: jnp.where(self.cells(z).repeated[j], 0.0, a), part)
+        return part._replace(
+            value=placed(part.value), size=placed(part.size), lost=placed(part.lost)
+        )
+
+    def total(
+        self, smooth: Array, z: Array, pinned: Bool[Array, ""], measure: Measure
+    ) -> tuple[Float[Array, ""], Float[Array, " z"]]:
+        """The objective, and the equations: the mean score and any one for the radius.
+
+        With `pinned`, the radius ends on an atom, of which a part is kept.
+        """
+        sums, edge = dot(measure.weights, smooth), jnp.zeros(0)
+        if self.method.trims:
+            distances, room = self.distances(z, measure.atoms), 1 - self.method.alpha - sums[0]
+            shares, edge = kept_shares(distances, measure.masses, z[-1], room, pinned)
+
+        def terms(x: Array) -> Array:
+            if not self.method.trims:
+                return self.terms(z, x)
+            return jnp.where(shares[:, None] == 0, 0.0, shares[:, None] * self.terms(z, x))
+
+        if measure.atoms.size:
+            sums += over_atoms(measure, terms)
+        return sums[1] / (1 - self.method.alpha), jnp.append(sums[2:], edge)
+
+    def sizes(self, smooth: Sums, z: Array) -> Float[Array, " 1+free"]:
+        """The gross loss and pulls, against which the net ones are small."""
+        sizes = dot(self.clean.weights, smooth.size)
+        if self.clean.atoms.size:
+            sizes += over_atoms(self.clean, lambda x: jnp.abs(self._kept_terms(z, x)))
+        return sizes[1:]
+
+    def status(self, z: Array, found: Int[Array, ""]) -> Int[Array, ""]:
+        """Whether the objective is finite and accurate at z, given what `smooth` found there."""
+        if self.shape[1] == 1:
+            columns = slice(2) if self.penalty is not None else slice(None)
+            edges = self.cells(z).on_line(self.radius(z))
+            found = integral_status(
+                self.clean, lambda x: self._kept_terms(z, x)[:, columns], *edges
+            )
+        if self.penalty is None or not self.clean.stacks:
+            return found
+        invalid = self.penalty.is_invalid(self.clean.scale)
+        return first_status((invalid, Status.INVALID_PENALTY), (True, found))
+
+
+def _centers_first(theta: Theta) -> tuple[Array, Theta]:
+    return theta["centers"], {name: value for name, value in theta.items() if name != "centers"}
+
+
+def _flat(theta: Theta) -> Float[Array, " free"]:
+    return ravel_pytree(_centers_first(theta))[0]

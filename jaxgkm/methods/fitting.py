@@ -25,9 +25,9 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
 
     Args:
         method: What to fit.
-        data: A distribution, a `Sample`, or an array or data frame of shape (n,) or (n, 1).
-        key: For methods with random starts. Fits on the line are deterministic.
-        init: Centres, (k,) or (k, 1), for one local run on a distribution instead of the search.
+        data: A distribution, a `Sample`, or an array or data frame of shape (n,) or (n, p).
+        key: For the search's random starts; by default a fixed one.
+        init: Centres, (k, p), for one local run on a distribution instead of the search.
 
     >>> from jaxgkm import GeneralizedKMeans, Normal
     >>> fit(GeneralizedKMeans(2), Normal(0, 1)).centers.round(4)
@@ -39,11 +39,13 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
     require_method("method", method)
     F = as_distribution("data", data)
     if init is not None:
-        init = _as_centers("init", init, method)
+        init = _as_centers("init", init, method, F)
         if F._unperturbed.is_discrete:
             raise NotImplementedError("init is not supported on data, whose fit is exact")
+    if F._unperturbed.is_discrete:
+        _require_line("data", F.dimension)
     if not isinstance(F, Sample):
-        return method._fit_distribution(F, init)
+        return method._fit_distribution(F, None if key is None else checks.as_key(key), init)
     require_rows(len(F.x), method)
     result = run_now(_fit_sample, prepared(method), F.x, F.weights)
     report(result.status, "fit")
@@ -58,6 +60,7 @@ def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
     """
     require_method("method", method)
     x = checks.as_points("x", x, axes=2)
+    _require_line("x", x[0, 0].size)
     replicates, n = x.shape
     require_rows(n, method)
     # Each chunk is a call of its own here, so they are larger than a study's.
@@ -69,16 +72,22 @@ def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
 
 @precise
 def objective(method: Method, centers: Any, F: Distribution | Any) -> Float[Array, ""]:
-    """The method's criterion at any centres, (k,) or (k, 1), under a distribution or data.
+    """The method's criterion at any centres, (k, p) or on the line (k,), under a distribution or data.
 
     Its derivatives in the centres include the mass that crosses the clusters' boundaries.
     """
     require_method("method", method)
-    return method._objective(_as_centers("centers", centers, method), as_distribution("F", F))
+    F = as_distribution("F", F)
+    return method._objective(_as_centers("centers", centers, method, F), F)
 
 
-def _as_centers(name: str, centers: Any, method: Method) -> Any:
-    centers = checks.finite(name, checks.as_points(name, centers))
+def _require_line(name: str, p: int) -> None:
+    if p > 1:
+        raise NotImplementedError(f"{name} has {p} columns, and data is only fitted on the line")
+
+
+def _as_centers(name: str, centers: Any, method: Method, F: Distribution) -> Any:
+    centers = checks.as_locations(name, centers, F.dimension).reshape(-1, F.dimension)
     if len(centers) != method.k:
         raise ValueError(f"{name} must hold k = {method.k} centres, but holds {len(centers)}")
     return centers

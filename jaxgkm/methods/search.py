@@ -1,4 +1,4 @@
-"""The search for the global optimum of a distribution: many starts, each run to a minimum."""
+"""The search for the global optimum: many starts, of which the best are each run to a minimum."""
 
 from functools import partial
 
@@ -6,120 +6,100 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxgkm._numerics.precision import machine_epsilon
-from jaxgkm._numerics.sorting import argsort, prefix_sums, sort
-from jaxgkm.distributions.integrals import smooth_nodes
-from jaxgkm.distributions.measure import Measure
+from jaxgkm._numerics.sorting import argsort
+from jaxgkm._numerics.status import failed
 from jaxgkm.methods.criterion import Criterion
-from jaxgkm.methods.descent import Point, descend
+from jaxgkm.methods.descent import Point, descend, extent, separation
+from jaxgkm.methods.grid import grid_starts
+from jaxgkm.methods.starts import Rows, rough_minima
 
-# Trial positions for a centre, in each component's latent variable. They are not symmetric,
-# so that no start sits on a symmetric model's saddle.
-_LATENT_SITES = (-5.2, -3.4, -2.3, -1.6, -0.93, -0.47, 0.02, 0.51, 1.04, 1.7, 2.5, 3.6, 5.0)
-_MOST_ATOM_SITES = 64
-_MOST_SMOOTH_SITES = 256
-# The cut-off is tried beyond this many of the atoms on either side of it.
-_HOPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+# A boundary is tried beyond the atoms of these ranks in their distance from one.
+_HOPS = (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 19, 23, 31, 47, 63)
 
 
-def _thinned(points: Array, most: int) -> Array:
-    """At most `most` of the points, evenly spread by rank, with both extremes."""
-    ranks = np.linspace(0, len(points) - 1, min(most, len(points))).round().astype(int)
-    return sort(points)[ranks]
+def _starts(criterion: Criterion, key: PRNGKeyArray, init: Array | None) -> tuple[Array, Array]:
+    method = criterion.method
+    if init is not None:
+        return Rows(criterion).examine(init - criterion.origin).z[None], jnp.array(1)
+    if criterion.shape == (2, 1) and criterion.penalty is not None and not method.trims:
+        return grid_starts(criterion.clean, criterion.penalty, method.n_starts)
+    return rough_minima(criterion, key)
 
 
-def _sites(measure: Measure) -> Float[Array, " sites"]:
-    """Where a centre might be: across each component, on atoms, and in the gaps between."""
-    spread = measure.each(lambda family: family._position(jnp.asarray(_LATENT_SITES))).ravel()
-    atoms = _thinned(measure.atoms, _MOST_ATOM_SITES) if measure.atoms.size else measure.atoms
-    sites = sort(jnp.append(_thinned(spread, _MOST_SMOOTH_SITES), atoms))
-    thirds = sites[:-1, None] + jnp.diff(sites)[:, None] * np.arange(3)[None] / 3
-    sites = jnp.append(thirds, sites[-1])
-    # A site that repeats would make a plateau of false minima, so it is sent to infinity.
-    repeats = jnp.diff(sites, prepend=-np.inf) < 1e-6 * measure.scale
-    return sort(jnp.where(repeats, np.inf, sites))
+def _hop(criterion: Criterion, z: Array, rank: Array) -> tuple[Array, Bool[Array, ""]]:
+    """Slide centres so that a boundary passes an atom; and whether that could find a minimum.
 
-
-def grid_starts(criterion: Criterion, count: int) -> tuple[Float[Array, "count 2"], Array]:
-    """The best local minima of a rough objective over all pairs of sites, and their number."""
-    measure, none = criterion.measure, jnp.zeros(0)
-    x, weights = smooth_nodes(measure, none, none)
-    x, weights = jnp.append(x, measure.atoms), jnp.append(weights, measure.masses)
-    order = argsort(x)
-    x, weights, sites = x[order], weights[order], _sites(measure)
-
-    costs = criterion.penalty.loss(x[:, None] - sites[None])
-    costs = jnp.where(weights[:, None] > 0, weights[:, None] * costs, 0.0)
-    costs = jnp.pad(costs, [(1, 1), (0, 0)])
-    # Each side is summed from its own end, so that a remote outlier cancels nothing.
-    left, right = prefix_sums(costs), prefix_sums(costs[::-1])[::-1]
-    first, second = np.indices((len(sites),) * 2, sparse=True)
-    split = jnp.searchsorted(x, sites[first] / 2 + sites[second] / 2, side="right")
-    rough = left[split, first] + right[split + 1, second]
-    is_pair = (first < second) & (sites[second] < np.inf)
-    rough = jnp.where(is_pair & ~jnp.isnan(rough), rough, np.inf)
-
-    lowest_nearby = lax.reduce_window(rough, np.inf, lax.min, (3, 3), (1, 1), "SAME")
-    minima = jnp.where(rough == lowest_nearby, rough, np.inf).ravel()
-    found = jnp.clip(jnp.isfinite(minima).sum(), 1, count)
-
-    # There are usually one or two, so picking them off is faster than sorting.
-    def pick(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        minima, best = state
-        index = jnp.argmin(minima)
-        return minima.at[index].set(np.inf), best.at[i].set(index)
-
-    _, best = lax.fori_loop(0, found, pick, (minima, jnp.zeros(count, int)))
-    return sites[jnp.stack(jnp.divmod(best, len(sites)), axis=1)], found
-
-
-def _hop(t: Array, atoms: Array, hop: Array, scale: Array) -> tuple[Array, Bool[Array, ""]]:
-    """Slide the centres so that the cut-off passes some atoms; and whether there are so many.
-
-    Each atom near the cut-off makes two minima, too close for the grid to tell apart.
+    Each atom near a boundary makes two minima, too close for the starts to tell apart.
     """
-    cutoff, rightwards, count = t.mean(), hop % 2 == 0, jnp.asarray(_HOPS)[hop // 2]
-    passed = jnp.searchsorted(atoms, cutoff, side="right")
-    index = jnp.where(rightwards, passed + count - 1, passed - count)
-    margin = machine_epsilon() ** 0.5 * scale + 8 * machine_epsilon() * jnp.abs(t).max()
-    slide = atoms[index] - cutoff + jnp.where(rightwards, margin, -margin)
-    return t + slide, (index >= 0) & (index < len(atoms)) & (jnp.abs(slide) < (t[1] - t[0]) / 2)
+    (k, p), cells, measure = criterion.shape, criterion.cells(z), criterion.clean
+    atoms, radius, size = measure.atoms.reshape(-1, p), criterion.radius(z), extent(criterion, z)
+    own, residuals = jax.vmap(cells.index)(atoms), jax.vmap(cells.residual)(atoms)
+    # Each boundary of an atom's cell is a·(x − t) = 1, the trimming edge too.
+    faces, distances = cells.faces()[own], jnp.linalg.norm(residuals, axis=1)
+    if radius is not None:
+        faces = jnp.where((distances <= radius)[:, None, None], faces, np.nan)
+        faces = jnp.concatenate([faces, (residuals / distances[:, None] / radius)[:, None]], axis=1)
+    lengths = jnp.linalg.norm(faces, axis=2)
+    gaps = jnp.nan_to_num((1 - (faces * residuals[:, None]).sum(axis=2)) / lengths, nan=np.inf)
+    order = argsort(jnp.abs(gaps).ravel())
+    atom, face = jnp.divmod(order[rank], faces.shape[1])
+
+    gap, j = gaps[atom, face], own[atom]
+    margin = machine_epsilon() ** 0.5 * measure.scale + 8 * machine_epsilon() * jnp.abs(z).max()
+    # The radius gives way a little as a centre moves, so the edge is passed with room to spare.
+    slide = jnp.where(face == k - 1, 2 * gap, gap) + jnp.copysign(margin, gap)
+    movers = (jnp.arange(k) == j) | (jnp.arange(k) == face + (face >= j))
+    shift = -slide * faces[atom, face] / lengths[atom, face]
+    centers = criterion.centers(z) + jnp.where(movers[:, None], shift[None], 0.0)
+    passed = jnp.where(jnp.abs(gaps) <= jnp.abs(gap), measure.masses[:, None], 0.0).sum()
+    return criterion.with_centers(z, centers), jnp.abs(gap) < size * jnp.minimum(0.5, 50 * passed)
 
 
-def _choose(best: Point, found: Point, scale: Array) -> tuple[Point, Array, Array]:
+def _choose(criterion: Criterion, best: Point, found: Point) -> tuple[Point, Array, Array]:
     """The better of two minima; whether `found` is clearly better; and whether they tie."""
-    gain = best.objective - found.objective
-    rounding = machine_epsilon() ** 0.75 * jnp.abs(found.objective)
-    close = (jnp.abs(gain) <= rounding) & jnp.isfinite(found.objective)
-    same = jnp.isclose(found.centers, best.centers, machine_epsilon() ** 0.6, scale / 1e3).all()
+    gain, centers = best.objective - found.objective, criterion.centers(found.z)
+    close = (jnp.abs(gain) <= found.doubt + best.doubt) & jnp.isfinite(found.objective)
+    blur = (1e-3 + 30 * found.noise) * criterion.clean.scale
+    blur += machine_epsilon() ** 0.6 * jnp.abs(centers).max()
+    same = separation(centers, criterion.centers(best.z)) <= blur
     replace = jnp.where(close & (found.converged != best.converged), found.converged, gain > 0)
-    better = jax.tree.map(partial(jnp.where, replace), found, best)
+    # If an integral fails anywhere, nothing is known to be the best.
+    better = jax.tree.map(partial(jnp.where, replace | failed(found.status)), found, best)
     return better, (gain > 0) & ~close, close & ~same & found.converged & best.converged
 
 
 def search(
-    criterion: Criterion, starts: Array, count: Array, tol: Array, max_iter: Array, hop: bool
+    criterion: Criterion, key: PRNGKeyArray, init: Float[Array, "k p"] | None
 ) -> tuple[Point, Bool[Array, ""]]:
-    """The best minimum from the first `count` starts and from hops, and whether another ties it."""
-    measure = criterion.measure
-    hops = 2 * sum(atoms <= len(measure.atoms) for atoms in _HOPS) if hop else 0
-    atoms = sort(measure.atoms) if hops else None
+    """The best minimum from the starts and from hops, and whether another ties it."""
+    method, (starts, count) = criterion.method, _starts(criterion, key, init)
+    tol = jnp.asarray(machine_epsilon() ** 0.6 if method.tol is None else method.tol)
+    crossings = criterion.clean.masses.size * (method.k - 1 + method.trims)
+    hopping = init is None and criterion.penalty is not None
+    hops = sum(rank < crossings for rank in _HOPS) if hopping else 0
+
+    def unfinished(state: tuple[Point, Array, Array]) -> Array:
+        best, tied, index = state
+        return (index < count + hops) & ~failed(best.status) & ~(tied & best.flat)
 
     def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         best, tied, index = state
         start, wanted = starts[jnp.minimum(index, len(starts) - 1)], index < count
-        if atoms is not None:
-            hop = jnp.maximum(index - count, 0)
-            hopped, possible = _hop(best.centers, atoms, hop, measure.scale)
+        rival = best._replace(converged=best.converged & wanted)
+        if hops:
+            hopped, possible = _hop(
+                criterion, best.z, jnp.array(_HOPS)[jnp.maximum(index - count, 0)]
+            )
             start, wanted = jnp.where(wanted, start, hopped), wanted | possible
-        found = descend(criterion, start, tol, jnp.where(wanted, max_iter, -1))
-        best, improved, ties = _choose(best, found, measure.scale)
+        found = descend(criterion, start, tol, jnp.where(wanted, method.max_iter, -1), rival)
+        best, improved, ties = _choose(criterion, best, found)
         # After a hop that helps, hop again from there.
         index = jnp.where(improved & (index >= count), count, index + 1)
         return best, ~improved & (tied | ties), index
 
-    state = Point.unexamined(starts[0]), jnp.array(False), jnp.zeros_like(count)
-    best, tied, _ = lax.while_loop(lambda state: state[2] < count + hops, attempt, state)
+    state = Point.unexamined(starts[0], method.k), jnp.array(False), jnp.zeros_like(count)
+    best, tied, _ = lax.while_loop(unfinished, attempt, state)
     return best, tied

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxgkm._numerics.precision import compiled, eager_float64, prepared
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.base import NO_GROUP, require_distribution
+from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.integrals import smooth_nodes
 from jaxgkm.robustness.differences import FiniteDifferences
 from jaxgkm.robustness.influence import Functional, influence, real_parts
@@ -27,7 +29,7 @@ class Comparison(NamedTuple):
     """The formula against a reference, at the x where they differ most for the tolerance."""
 
     passed: bool
-    x: float
+    x: Any
     formula: float
     reference: float
 
@@ -40,7 +42,7 @@ class InfluenceReport:
         autodiff, finite_eps: The formula against each.
         mean: The formula's mean under F, in the output where it is worst; None if not tested.
         mean_is_zero: Whether that is 0 within the tolerance; None if not tested.
-        jumps: Where the influence function jumps.
+        jumps: Where the influence function jumps, on the line; in space they are not sought.
         skipped: The points left out of a comparison, being on or next to a jump.
     """
 
@@ -56,7 +58,7 @@ class InfluenceReport:
         return self.autodiff.passed and self.finite_eps.passed and self.mean_is_zero is not False
 
     @property
-    def worst_x(self) -> float:
+    def worst_x(self) -> Any:
         only_finite_fails = self.autodiff.passed and not self.finite_eps.passed
         return (self.finite_eps if only_finite_fails else self.autodiff).x
 
@@ -71,22 +73,26 @@ class InfluenceReport:
             ("finite ε", self.finite_eps),
         ]:
             lines.append(
-                f"  {name}   {verdict[passed]}  worst x = {x:.6g}:"
+                f"  {name}   {verdict[passed]}  worst x = {_show(x)}:"
                 f" formula {formula:.8g}, {name} {reference:.8g}"
             )
         if self.mean_is_zero is not None:
             lines.append(f"  zero mean  {verdict[self.mean_is_zero]}  mean = {self.mean:.3g}")
         for label, points in ("jumps at", self.jumps), ("left out, at a jump:", self.skipped):
             if len(points):
-                lines.append(f"  {label} x = {', '.join(f'{x:.6g}' for x in points)}")
+                lines.append(f"  {label} x = {', '.join(map(_show, points))}")
         return "\n".join(lines)
+
+
+def _show(x: Any) -> str:
+    return f"({', '.join(map(_show, x))})" if np.ndim(x) else f"{x:.6g}"
 
 
 def check_influence(
     functional: Functional,
     formula: Callable[[np.ndarray], PyTree],
     F: Distribution,
-    x: Float[ArrayLike, " m"],
+    x: Float[ArrayLike, "m *p"],
     order: int = 1,
     group: int | None = None,
     *,
@@ -106,10 +112,11 @@ def check_influence(
             and more for a remote x.
     """
     require_distribution("F", F)
-    points = checks.as_locations("x", x).reshape(-1).astype(np.float64)
+    p = F.dimension
+    points = checks.as_locations("x", x, p).reshape(-1, *checks.point_shape(p)).astype(np.float64)
 
     def exact(x: np.ndarray, group: int | None = group) -> np.ndarray:
-        return _columns(influence(functional, F, x, order, group), len(x))
+        return _columns(influence(functional, F, x, order, group, return_error=True)[0], len(x))
 
     def claimed(x: np.ndarray) -> np.ndarray:
         values = _columns(formula(x), len(x))
@@ -122,38 +129,48 @@ def check_influence(
 
     with eager_float64():
         F = prepared(F)
-        truth = exact(points)
+        truth, error = influence(functional, F, points, order, group, return_error=True)
+        truth, error = _columns(truth, len(points)), _columns(error, len(points))
         claim, value = claimed(points), _columns(real_parts(functional(F)))[0]
-        median, scale = map(float, _bulk(F))
+        median, scale = map(np.asarray, _bulk(F))
         typical = np.median(abs(truth), axis=0)
-        floor = np.maximum(1e-11 * abs(value) if atol is None else atol, np.finfo(float).tiny)
+        # Integrals in space keep fewer digits, and a coordinate that is 0 has its centre's error.
+        rounding = 1e-11 * abs(value) if p == 1 else np.full(value.shape, 1e-8 * abs(value).max())
+        floor = np.maximum(rounding if atol is None else atol, np.finfo(float).tiny)
         # Where a curve is 0 by cancellation, its rounding grows with the distance of x.
-        remoteness = (1 + abs(points[:, None] - median) / scale) ** order
+        distances = np.linalg.norm((points - median).reshape(-1, p), axis=1, keepdims=True)
+        remoteness = (1 + distances / scale) ** order
         size = np.maximum(abs(truth), typical[None])
-        tight = rtol * size + floor * (remoteness if atol is None else 1)
+        tight = rtol * size + floor * (remoteness if atol is None else 1) + 2 * error
 
-        nodes, weights = _weighted_points(F, None, np.zeros(0), pieces=3)
-        ends = [points.min() - scale, points.max() + scale]
-        grid = np.unique(np.concatenate([nodes[weights > 1e-12], points, ends]))
-        jumps = find_jumps(exact, grid, np.maximum(typical, 1e5 * floor))
-        gap = abs(points[:, None] - jumps[None]).min(axis=1, initial=np.inf)
-        on_jump = gap <= 1e-8 * scale + 8 * np.spacing(abs(points))
+        jumps, on_jump = np.zeros(0), np.zeros(len(points), bool)
+        if p == 1:
+            nodes, weights = _weighted_points(F, None, jumps, pieces=3)
+            ends = [points.min() - scale, points.max() + scale]
+            grid = np.unique(np.concatenate([nodes[weights > 1e-12], points, ends]))
+            jumps = find_jumps(exact, grid, np.maximum(typical, 1e5 * floor))
+            gap = abs(points[:, None] - jumps[None]).min(axis=1, initial=np.inf)
+            on_jump = gap <= 1e-8 * scale + 8 * np.spacing(abs(points))
         if on_jump.all():
             raise ValueError("every x is on a jump, where there is no influence function to check")
 
         refits = FiniteDifferences(
             lambda G: _columns(real_parts(functional(G)))[0], F, order, group
         )
-        loose = _FINITE_RTOL * size + refits.noise(points)[None] * remoteness
+        loose = _FINITE_RTOL * size + refits.noise(points)[None] * remoteness + 2 * error
+        loose += 0 if p == 1 else 100 * floor * remoteness
         finite = refits.closest_to(truth, points, loose)
         # Even a small ε carries a centre or a cut-off past a point close to it, whether or not the
         # curve jumps there. Such a point is excused if those on both sides of it agree.
-        disturbed = on_jump.copy()
+        disturbed, aside = on_jump.copy(), 1.0 if p == 1 else np.cos(1 + 2.4 * np.arange(p))
         for i in np.flatnonzero((abs(finite - truth) > loose).any(axis=1) & ~on_jump):
-            beside = points[i] + np.array([-1, 1]) * scale / 100
+            beside = points[i] + np.multiply.outer([-1, 1], aside) * scale / 100
             there, allowed = exact(beside), loose[[i, i]]
             disturbed[i] = (abs(refits.closest_to(there, beside, allowed) - there) <= allowed).all()
-        mean, zero = _mean(claimed, exact, F, group, jumps, floor) if order == 1 else (None, None)
+        doubt = 2 * error.max() / max(size.max(), np.finfo(float).tiny)
+        mean, zero = (
+            _mean(claimed, exact, F, group, jumps, floor, doubt) if order == 1 else (None, None)
+        )
 
     return InfluenceReport(
         _compare(points, claim, truth, tight, on_jump),
@@ -185,22 +202,30 @@ def _compare(x: np.ndarray, claim: Any, reference: Any, tolerance: Any, skip: An
     excess = np.nan_to_num(abs(claim - reference) / tolerance, nan=np.inf, posinf=np.inf)
     excess[skip] = 0
     worst = np.unravel_index(excess.argmax(), excess.shape)
-    return Comparison(
-        bool(excess[worst] <= 1), *map(float, (x[worst[0]], claim[worst], reference[worst]))
-    )
+    where = x[worst[0]] if x.ndim > 1 else float(x[worst[0]])
+    return Comparison(bool(excess[worst] <= 1), where, float(claim[worst]), float(reference[worst]))
 
 
 def _mean(
-    claimed: Callable, exact: Callable, F: Distribution, group: int | None, jumps: Any, floor: Any
+    claimed: Callable,
+    exact: Callable,
+    F: Distribution,
+    group: int | None,
+    jumps: Any,
+    floor: Any,
+    doubt: float,
 ) -> tuple[float, bool]:
     """The formula's mean in its worst output, and whether that is zero."""
     total, size = 0.0, 0.0
     for part in [None] if group is None else range(NO_GROUP, F.n_groups):
         x, weights = _weighted_points(F, part, jumps, pieces=32)
         if len(x):
-            values = claimed(x) if part == group else exact(x, None if part == NO_GROUP else part)
-            total, size = total + weights @ values, size + weights @ abs(values)
-    excess = np.nan_to_num(abs(total) / (_MEAN_RTOL * size + floor), nan=np.inf)
+            own = partial(exact, group=None if part == NO_GROUP else part)
+            values = claimed(x) if part == group else own(x)
+            size = size + weights @ abs(values)
+            # In space the points are few, and autodiff, whose mean is 0, takes out their error.
+            total = total + weights @ (values if F.dimension == 1 else values - own(x))
+    excess = np.nan_to_num(abs(total) / ((_MEAN_RTOL + doubt) * size + floor), nan=np.inf)
     return float(np.asarray(total)[excess.argmax()]), bool(excess.max() <= 1)
 
 
@@ -216,10 +241,15 @@ def _nodes(F: Distribution, jumps: Array, *, group: int | None, pieces: int) -> 
     measure = F._measure(group)
     if not measure.stacks:
         return measure.atoms, measure.masses
+    if F.dimension > 1:
+        return cloud(measure)
     x, weights = smooth_nodes(measure, jumps, jumps, Mesh(pieces))
     return jnp.append(x, measure.atoms), jnp.append(weights, measure.masses)
 
 
 @compiled
 def _bulk(F: Distribution) -> tuple[Array, Array]:
-    return F._measure().median, F._measure().scale
+    measure = F._measure()
+    if F.dimension == 1:
+        return measure.median, measure.scale
+    return measure.each(lambda law: law.loc).mean(axis=0), measure.scale

@@ -27,14 +27,14 @@ class FiniteDifferences:
         self.order, self.value = order, functional(F)
 
         @cache
-        def changes(x: float, step: float) -> np.ndarray:
+        def changes(x: float | tuple[float, ...], step: float) -> np.ndarray:
             with warnings.catch_warnings():
                 # A point on the cut-off makes two optima tie.
                 warnings.simplefilter("ignore", RuntimeWarning)
                 refits = [functional(contaminate(F, x, i * step, group)) for i in range(1, 5)]
             return np.stack(refits) - self.value[None]
 
-        self._changes = changes
+        self._changes = lambda x, step: changes(tuple(x) if x.ndim else x, step)
 
     def noise(self, points: np.ndarray) -> np.ndarray:
         """What rounding in the functional does to an estimate."""

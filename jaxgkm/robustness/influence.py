@@ -1,16 +1,20 @@
 """Influence functions: JAX's derivatives in ε of a functional at (1 − ε)F + εΔx."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial, PyTreeDef
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
 from jaxgkm._numerics.derivatives import derivative
+from jaxgkm._numerics.jaxprs import hoisted
 from jaxgkm._numerics.precision import concrete, precise, prepared, transforming
+from jaxgkm._numerics.quasi_random import with_error
 from jaxgkm._numerics.staging import Staged, is_float, number_like
 from jaxgkm.distributions import Distribution, Sample
 from jaxgkm.distributions.base import require_distribution
@@ -26,25 +30,28 @@ _POINTS = 256
 def influence(
     functional: Functional,
     F: Distribution,
-    x: Float[ArrayLike, " m"],
+    x: Float[ArrayLike, "m *p"],
     order: int = 1,
     group: int | None = None,
     *,
     local: bool = False,
+    return_error: bool = False,
 ) -> PyTree:
     """The derivative in ε, at 0, of functional((1 − ε)F + εΔx), for each point x.
 
-    An influence function jumps at a cut-off, and for Ω(r) = r at the centres. It is not defined
-    exactly there, and the result is that of one side or between the two.
+    An influence function jumps at the cells' boundaries, at a trimming edge, and for Ω(r) = r at
+    the centres. It is not defined exactly there, and the result is that of one side or between.
 
     Args:
         functional: A JAX function from a distribution to an array or a pytree, written with
             `fit`, `error_rate`, `expect` and the like.
         F: The model.
-        x: One point, or m points of shape (m,) or (m, 1); each result then leads with m.
+        x: One point, or m points of shape (m, p) or on the line (m,); each result then leads with m.
         order: 1 or 2. The second derivative carries no factor 1/2.
         group: The group that x belongs to. A training error needs one.
         local: Allow a `Sample`, whose derivative holds the partition fixed.
+        return_error: Return a pair, whose second part bounds the error of quasi-Monte Carlo. That
+            is 0 unless an integral has more than three dimensions.
 
     Returns:
         The functional's structure, with None for what is not a real number, such as a status.
@@ -55,25 +62,32 @@ def influence(
     array([[1.7289, 4.3956]])
     """
     require_distribution("F", F)
-    kernel = _first_order if checks.as_order(order) == 1 else _second_order
+    order = checks.as_order(order)
     if F.is_discrete and not local:
         raise ValueError(
             "on a Sample the derivative in ε holds the partition fixed, which is unfit for"
             " inference. Use a smooth model, a sensitivity curve or a bootstrap; or pass"
             " local=True to get it anyway"
         )
-    x = checks.as_locations("x", x)
-    (F, points), label = prepared((F, x.reshape(-1))), as_group(F, group)
+    x, point = checks.as_locations("x", x, F.dimension), checks.point_shape(F.dimension)
+    (F, points), label = prepared((F, x.reshape(-1, *point))), as_group(F, group)
     transformed = transforming()
 
     def contaminated(eps: Array, point: Sample) -> PyTree:
-        return real_parts(functional(Perturbed(F, point, eps, label, transformed)))
+        return real_parts(functional(Perturbed(F, point, eps, label, transformed, order)))
 
-    # Tracing runs the search for each optimum, once; what depends on ε and x is left to compile.
-    staged = Staged(contaminated, number_like(), Sample(points[:1]), owner=functional)
-    result = map_chunks(kernel, staged, points, _POINTS)
-    _require_finite(result, points, functional, F)
-    return result if x.ndim else jax.tree.map(lambda leaf: leaf[0], result)
+    def compute() -> PyTree:
+        # Tracing runs the search for each optimum, once; what depends on ε and x is left over.
+        staged = Staged(contaminated, number_like(), Sample(points[:1]), owner=functional)
+        if transformed:
+            result = map_chunks(_KERNELS[order], staged, points, _POINTS)
+        else:
+            leaves, form = jax.tree.flatten(staged)
+            result = map_chunks(_apply, _at_model(leaves, form, order, point), points, _POINTS)
+        _require_finite(result, points, functional, F)
+        return result if x.shape != point else jax.tree.map(lambda leaf: leaf[0], result)
+
+    return with_error(compute, return_error)
 
 
 def real_parts(value: PyTree) -> PyTree:
@@ -93,6 +107,20 @@ def _first_order(functional: Callable, x: Array) -> PyTree:
 
 def _second_order(functional: Staged, x: Array) -> PyTree:
     return _first_order(lambda eps, point: derivative(lambda e: functional(e, point))(eps), x)
+
+
+_KERNELS = {1: _first_order, 2: _second_order}
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _at_model(leaves: list, form: PyTreeDef, order: int, point: tuple[int, ...]) -> Partial:
+    """Take the integrals, which do not depend on x, and return what is left to do for a chunk."""
+    kernel = partial(_KERNELS[order], jax.tree.unflatten(form, leaves))
+    return hoisted(kernel, number_like(_POINTS, *point))
+
+
+def _apply(function: Partial, x: Array) -> PyTree:
+    return function(x)
 
 
 def _require_finite(result: PyTree, x: Array, functional: Functional, F: Distribution) -> None:

@@ -52,11 +52,15 @@ class Scenario(eqx.Module):
         for name, model in ("F", self.F), ("test", self.test):
             require_distribution(name, model)
             require_groups(name, model)
+            if model.dimension > 1:
+                raise NotImplementedError(
+                    f"{name} has p = {model.dimension}, and studies run only on the line"
+                )
         self.eps = as_eps(eps)
         if outlier is None and concrete(self.eps):
             raise ValueError(f"eps is {eps}, but there is no outlier; give one, or leave eps at 0")
         # A clean scenario has an outlier of no mass, so that it shares the compiled program.
-        self.outlier = as_outliers("outlier", 0.0 if outlier is None else outlier)
+        self.outlier = as_outliers("outlier", 0.0 if outlier is None else outlier, 1)
         if group is None:
             raise ValueError("group is None, but outliers need a group to have a training error")
         self.group = as_group(F, group)

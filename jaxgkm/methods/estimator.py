@@ -1,0 +1,118 @@
+"""Methods that are defined by a loss or an estimating equation, and by its boundaries."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.precision import concrete
+from jaxgkm._numerics.quasi_random import replicates, spread
+from jaxgkm.distributions import Cells, Distribution
+from jaxgkm.methods.base import Fit, Method
+from jaxgkm.methods.batch import Batch
+from jaxgkm.methods.criterion import Theta
+from jaxgkm.methods.population import fit_population, population_objective
+from jaxgkm.penalties import Penalty
+
+
+class MEstimator(Method):
+    """The parameters θ that minimise E loss(θ, X), or solve E score(θ, X) = 0.
+
+    A subclass defines `boundaries`, and `loss`, `score` or both; it then works with `fit`,
+    `influence` and `check_influence` on distributions. θ is a dict with "centers", of shape (k, p),
+    and whatever `initial` adds. A point x has shape (p,), on the line too.
+
+    Args:
+        k: The number of centres.
+        alpha: The share of the mass to trim: that farthest from its centre. The loss must then be
+            one increasing function of that distance.
+        n_starts: The most starts that the search on a distribution refines.
+        max_iter: The most Newton steps from each start.
+        tol: The step, in scales of the narrowest component, at which a start has converged.
+            The default is 4e-10 in float64.
+    """
+
+    k: int = eqx.field(static=True)
+    alpha: Float[ArrayLike, ""]
+    trims: bool = eqx.field(static=True, repr=False)
+    n_starts: int = eqx.field(static=True)
+    max_iter: int = eqx.field(static=True)
+    tol: Float[ArrayLike, ""] | None
+
+    def __init__(
+        self,
+        k: int,
+        *,
+        alpha: Float[ArrayLike, ""] = 0.0,
+        n_starts: int = 16,
+        max_iter: int = 200,
+        tol: Float[ArrayLike, ""] | None = None,
+    ) -> None:
+        alpha = checks.as_number("alpha", alpha)
+        self.alpha = checks.require("alpha", alpha, lambda a: (a >= 0) & (a < 1), "in [0, 1)")
+        self.trims = bool(concrete(alpha) != 0)
+        if tol is not None:
+            tol = checks.as_number("tol", tol)
+            tol = checks.require("tol", tol, lambda t: t >= 0, "at least 0")
+        self.k = checks.as_count("k", k, 1)
+        self.n_starts = checks.as_count("n_starts", n_starts, 1)
+        self.max_iter = checks.as_count("max_iter", max_iter, 0)
+        self.tol = tol
+
+    @abstractmethod
+    def boundaries(self, theta: Theta) -> Cells:
+        """Where the loss or the score jumps or kinks in x."""
+
+    def loss(self, theta: Theta, x: Float[Array, " p"]) -> Float[Array, ""]:
+        """What x costs. It must be continuous in x."""
+        raise NotImplementedError(f"{type(self).__name__} defines no loss")
+
+    def score(self, theta: Theta, x: Float[Array, " p"]) -> Theta:
+        """How x pulls each parameter, in the form of θ; by default minus the loss's gradient."""
+        return jax.tree.map(jnp.negative, jax.grad(self.loss)(theta, x))
+
+    def initial(self, centers: Float[Array, "k p"], scale: Float[Array, ""]) -> Theta:
+        """A start, from trial centres and the typical distance to the nearest of them."""
+        return {"centers": centers}
+
+    @property
+    def has_loss(self) -> bool:
+        return type(self).loss is not MEstimator.loss
+
+    @property
+    def _penalty(self) -> Penalty | None:
+        """Ω, if the loss is Ω(distance to the nearest centre), which opens faster layouts."""
+        return None
+
+    def _for(self, F: Distribution) -> "MEstimator":
+        """The method as it applies to F."""
+        return self
+
+    def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]:
+        if not self.has_loss or set(self.initial(centers, jnp.ones(()))) != {"centers"}:
+            raise ValueError("objective needs a method with a loss of its centres alone")
+        return population_objective(self._for(F), centers, F)
+
+    def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:
+        if F._unperturbed.is_discrete:
+            self._require_fits_data()
+
+        def compute() -> Fit:
+            return fit_population(self._for(F), F, key, init)
+
+        fits = replicates(compute) or [compute()]
+        if len(fits) == 1:
+            return fits[0]
+        return replace(fits[0], error=spread([fit.centers for fit in fits]))
+
+    def _require_fits_data(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} can only be fitted to a distribution")
+
+    def _fit_batch(self, batch: Batch) -> Fit:
+        self._require_fits_data()
+        raise AssertionError
