@@ -1,5 +1,7 @@
 """Models and methods that several test files share."""
 
+import numpy as np
+
 import jaxgkm as gkm
 
 MEANS = gkm.GeneralizedKMeans(2)
@@ -21,3 +23,9 @@ def training_error(method):
 
 def error_on(F, method):
     return lambda G: gkm.error_rate(gkm.fit(method, G), F)
+
+
+def spherical(p, prior=0.5, delta=3.0, family=gkm.Normal):
+    """The slides' model (M)."""
+    mean = delta / 2 * np.eye(p)[0]
+    return gkm.Mixture([family(-mean), family(mean)], [prior, 1 - prior])

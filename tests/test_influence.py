@@ -85,11 +85,13 @@ def test_a_remote_model():
 
 def test_the_search_runs_once_for_a_long_curve(monkeypatch):
     calls, search = [], population._find_optimum
-    monkeypatch.setattr(population, "_find_optimum", lambda *a: calls.append(search(*a)) or calls[-1])
+    monkeypatch.setattr(
+        population, "_find_optimum", lambda *a: calls.append(search(*a)) or calls[-1]
+    )
     x = np.linspace(-4, 4, 3000)
     result = gkm.influence(centers(MEANS), normals(), x)
     assert len(calls) == 1
-    assert not isinstance(calls[0].centers, jax.core.Tracer)
+    assert not isinstance(calls[0].z, jax.core.Tracer)
     assert_allclose(result, analytic.center_influence(MEANS, normals(), x), atol=1e-10)
 
 

@@ -133,6 +133,18 @@ def without_derivatives(function: Callable[[], PyTree]) -> PyTree:
     return run(jax.lax.stop_gradient(leaves))
 
 
+@jax.custom_jvp
+def with_value(tree: PyTree, value: PyTree) -> PyTree:
+    """`value`, which `tree` equals, with the derivatives of `tree`.
+
+    It keeps what follows out of a batch that only the derivatives depend on.
+    """
+    return value
+
+
+with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[0]))
+
+
 def up_to_order(order: int, tree: PyTree, message: str) -> PyTree:
     """`tree` itself, but that a derivative beyond that order raises `NotImplementedError`."""
 

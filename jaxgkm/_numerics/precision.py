@@ -16,6 +16,9 @@ from jaxgkm._numerics.staging import ScalarFunction, is_float
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# XLA's older code generator for the CPU halves a first call. JAX 0.11 no longer has it.
+QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
 
@@ -147,11 +150,13 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
         return function(*jax.tree.unflatten(form, leaves), **dict(static))
 
     flat.__name__ = function.__name__
-    jitted = jax.jit(flat, static_argnames=("form", "static"))
+    nested = jax.jit(flat, static_argnames=("form", "static"))
+    outermost = jax.jit(flat, static_argnames=("form", "static"), compiler_options=QUICK_TO_COMPILE)
 
     @wraps(function)
     def wrapper(*args: Any, **static: Any) -> T:
         leaves, form = _prepared_leaves(args)
+        jitted = nested if is_traced(leaves) else outermost
         return run_now(jitted, leaves, form=form, static=tuple(static.items()))
 
     return wrapper

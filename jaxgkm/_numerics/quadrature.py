@@ -9,6 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 from scipy.special import roots_legendre
 
+from jaxgkm._numerics.sorting import materialized
+
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 # Distances from a singular point at which panels end. float32 resolves only the first three.
 _GRADING = 0.5 / 6.0 ** np.arange(7)
@@ -91,20 +93,39 @@ def crowded_at_ends(x: Array, w: Array) -> tuple[Array, Array]:
 
 
 def stretched(
-    low: Array, high: Array, peak: Array, width: Array, x: Array, w: Array
+    low: Array, high: Array, peak: Array, width: Array, x: Array, w: Array, heavy: bool
 ) -> tuple[Array, Array]:
     """Carry a rule on (0, 1) to (low, high), with most nodes within a `width` of the `peak`.
 
-    The nodes are even in asinh(asinh z), where even a power tail dies fast. They follow the ends
-    as if on elastic, which is all that derivatives need. All arguments have equal rank.
+    `heavy` suits an integrand with power tails. The nodes follow the ends as if on elastic, which
+    is all that derivatives need. Arrays have equal rank, or none.
     """
     start, end = (lax.stop_gradient((edge - peak) / width) for edge in (low, high))
-    first, last = (jnp.arcsinh(jnp.arcsinh(z)) for z in (start, end))
+    share, slope = (_doubly_exponential if heavy else _rational)(start, end, x)
+    low, length = materialized((low, high - low))
+    return low + share * length, w * slope * length
+
+
+def _rational(start: Array, end: Array, x: Array) -> tuple[Array, Array]:
+    """How far from `start` to `end` is z, and its slope in x, if z = 2u / (1 − u²) and u is even."""
+    first, last = materialized([z / (1 + jnp.sqrt(1 + z**2)) for z in (start, end)])
+    u = first + (last - first) * x
+    inverse, factor = 1 / (1 - u**2), materialized((1 - last**2) / (1 + first * last))
+    return x * (1 + u * first) * inverse * factor, (1 + u**2) * inverse**2 * (1 - first**2) * factor
+
+
+def _doubly_exponential(start: Array, end: Array, x: Array) -> tuple[Array, Array]:
+    """The same if z = sinh sinh u, in which even a power tail dies fast."""
+
+    def arcsinh(z: Array) -> Array:
+        return materialized(jnp.copysign(jnp.log(jnp.abs(z) + jnp.sqrt(1 + z**2)), z))
+
+    first, last = arcsinh(arcsinh(jnp.stack(jnp.broadcast_arrays(start, end))))
+    start, unit = materialized((start, 1 / (end - start)))
     inner = jnp.exp(first + (last - first) * x)
     outer = jnp.exp((inner - 1 / inner) / 2)
     z, slope = (outer - 1 / outer) / 2, (outer + 1 / outer) * (inner + 1 / inner) / 4
     # Over a short interval the map is straight, and the quotients would be rounding.
     short = last - first < np.finfo(x.dtype).eps ** 0.33
-    share = jnp.where(short, x, jnp.clip((z - start) / (end - start), 0, 1))
-    weight = jnp.where(short, w, w * slope * ((last - first) / (end - start)))
-    return low + share * (high - low), weight * (high - low)
+    share = jnp.where(short, x, jnp.clip((z - start) * unit, 0, 1))
+    return materialized((share, jnp.where(short, 1.0, slope * (last - first) * unit)))

@@ -11,12 +11,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.derivatives import with_value
 from jaxgkm._numerics.precision import (
     compiled,
     concrete,
     detached,
     is_traced,
     precise,
+    prepared,
     working_dtype,
 )
 from jaxgkm._numerics.printing import Printable
@@ -93,6 +95,12 @@ class Distribution(Printable):
         """Whether a caller may differentiate the influence function in turn."""
         return any(child._is_transformed for child in self._children)
 
+    def _valued(self, result: PyTree, value: PyTree) -> PyTree:
+        """A result under this law, whose `value` is known from the unperturbed one."""
+        return (
+            with_value(result, value) if self._is_perturbed and not self._is_transformed else result
+        )
+
     def _anchored(self, root: Array) -> Array:
         """A root of the unperturbed law, made ready to take this law's derivatives."""
         for child in self._children:
@@ -164,9 +172,11 @@ class Distribution(Printable):
 
         def compute() -> PyTree:
             scramble = self._scramble()
-            status = _expect_status(*detached((self._unperturbed, staged, edges, scramble)))
+            problem = self._unperturbed, staged, edges, scramble
+            value, status = _checked_expectation(*detached(problem))
             report(status, "take this expectation")
-            return _expect(self, staged, edges, scramble, status)
+            moves = self._is_perturbed or is_traced(prepared(problem))
+            return _expect(self, staged, edges, scramble, value, status) if moves else value
 
         return with_error(compute, return_error)
 
@@ -314,19 +324,26 @@ def _on_line(F: Distribution, f: Staged, breaks: Cells | list[Array]) -> tuple:
 
 
 @compiled
-def _expect_status(F: Distribution, f: Staged, breaks: Any, scramble: Array | None) -> Array:
+def _checked_expectation(
+    F: Distribution, f: Staged, breaks: Any, scramble: Array | None
+) -> tuple[PyTree, Array]:
     if F.dimension == 1:
-        return integral_status(*_on_line(F, f, breaks))
-    return expectation(F._measure(), f, breaks, scramble)[1]
+        value, status = integrate(*_on_line(F, f, breaks)), integral_status(*_on_line(F, f, breaks))
+    else:
+        value, status = expectation(F._measure(), f, breaks, scramble)
+    return nan_where(failed(status), value), status
 
 
 @compiled
 def _expect(
-    F: Distribution, f: Staged, breaks: Any, scramble: Array | None, status: Array
+    F: Distribution, f: Staged, breaks: Any, scramble: Array | None, value: PyTree, status: Array
 ) -> PyTree:
+    """Give the value its derivatives."""
     if F.dimension == 1:
-        return nan_where(failed(status), integrate(*_on_line(F, f, breaks)))
-    return nan_where(failed(status), expectation(F._measure(), f, breaks, scramble)[0])
+        moving = integrate(*_on_line(F, f, breaks))
+    else:
+        moving = expectation(F._measure(), f, breaks, scramble)[0]
+    return F._valued(nan_where(failed(status), moving), value)
 
 
 @compiled

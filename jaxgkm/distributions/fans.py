@@ -16,12 +16,12 @@ from jaxgkm._numerics.quadrature import BLOCK, block_count, crowded_at_ends, gau
 from jaxgkm._numerics.quasi_random import balanced, sobol, to_sphere
 
 _SLICES = 8
-_QUASI_RANDOM_SLICES = 1024
+_QUASI_RANDOM_SLICES = 2048
 
 
-def sine_power(angle: Array, power: int) -> Array:
+def sine_power(sine: Array, power: int) -> Array:
     """|sin|^power as a density on (0, π)."""
-    return jnp.abs(jnp.sin(angle)) ** power / float(beta(0.5, (power + 1) / 2))
+    return jnp.abs(sine) ** power / float(beta(0.5, (power + 1) / 2))
 
 
 class Fan(NamedTuple):
@@ -92,11 +92,11 @@ class Fan(NamedTuple):
         # In many dimensions nearly every direction is at right angles to the span.
         peak, width = jnp.sign(low + high) * np.pi / 2, jnp.array(4 / max(p - 3, 0.1) ** 0.5)
         azimuth, w = stretched(
-            low, high, peak, width, *(crowded_at_ends(x, w) if rough else (x, w))
+            low, high, peak, width, *(crowded_at_ends(x, w) if rough else (x, w)), heavy=False
         )
         second = jnp.eye(len(self.third))[1]
         v = jnp.outer(jnp.cos(azimuth), second) + jnp.outer(jnp.sin(azimuth), self.third)
-        w = w * sine_power(azimuth, p - 3) / 2
+        w = w * sine_power(jnp.sin(azimuth), p - 3) / 2
         if self.table is None:
             return v, w
         return jnp.where(self.exact, v, rows), jnp.where(self.exact, w, equal)

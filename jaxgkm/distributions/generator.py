@@ -88,8 +88,10 @@ class GeneratedRadial(Radial):
 def _log(generator: Staged, q: Array) -> Array:
     g = jnp.vectorize(generator)(q).astype(q.dtype)
     # Divided by its own value first, so that the derivatives of a tiny g do not overflow.
-    size = lax.stop_gradient(jnp.where(g > 0, g, 1.0))
-    return jnp.where(g > 0, jnp.log(jnp.where(g > 0, g, 1.0) / size) + jnp.log(size), -np.inf)
+    positive = g > np.finfo(g.dtype).tiny ** 0.97
+    g = jnp.where(positive, g, 1.0)
+    size = lax.stop_gradient(g)
+    return jnp.where(positive, jnp.log(g / size) + jnp.log(size), -np.inf)
 
 
 @eqx.filter_jit
@@ -110,8 +112,11 @@ def generated(generator: Staged, p: int) -> tuple[GeneratedRadial, Bool[Array, "
 
     # Where g overflows to NaN, or underflows to 0, the mass must have died out, or end at a kink.
     index, tolerance = jnp.arange(len(r)), machine_epsilon() ** 0.55
-    first, last = jnp.argmax(g > 0), len(r) - 1 - jnp.argmax(g[::-1] > 0)
-    cut_off = (last < len(r) - 1) & (g[last] > np.finfo(r.dtype).tiny ** 0.9)
+    first, last = (
+        jnp.argmax(log_masses > -np.inf),
+        len(r) - 1 - jnp.argmax(log_masses[::-1] > -np.inf),
+    )
+    cut_off = (last < len(r) - 1) & (g[last] > np.finfo(r.dtype).tiny ** 0.5)
     valid = (
         ~(g < 0).any()
         & ~(jnp.isnan(g) & (index > first) & (index < last)).any()

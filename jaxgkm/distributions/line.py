@@ -97,6 +97,8 @@ class Family(eqx.Module):
 
         ends = panel_ends(self._knots(), latent(breaks), latent(cusps), mesh)
         s, widths = map(jnp.ravel, panels(ends[:-1], ends[1:]))
+        # The nodes of an empty panel may be on a cusp, where an integrand has no derivative.
+        s += jnp.where(widths == 0, machine_epsilon() ** 0.5, 0.0)
         return self._position(s), widths * jnp.exp(self._log_latent_density(s))
 
     def _edges(self) -> tuple[Float[Array, " 2"], Float[Array, " 2"]]:

@@ -84,7 +84,7 @@ class Radial(eqx.Module):
     def rough_quantiles(self, tails: Float[Array, " n"]) -> Float[Array, " n"]:
         """The radii with those tail probabilities, to some three digits."""
         x, zero = (jnp.arange(512) + 0.5) / 512, jnp.zeros(())
-        r, widths = stretched(zero, self.reach, zero, self.unit * self.p**0.5 / 2, x, x[0])
+        r, widths = stretched(zero, self.reach, zero, self.unit * self.p**0.5 / 2, x, x[0], True)
         masses = (widths * self.density(r, r**2))[::-1]
         return jnp.interp(tails * masses.sum(), masses.cumsum() - masses / 2, r[::-1])
 

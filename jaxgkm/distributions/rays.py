@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxgkm._numerics.quadrature import BLOCK, block_count, crowded_at_ends, gauss_block, stretched
+from jaxgkm._numerics.sorting import materialized
 from jaxgkm.distributions.corners import View, slice_corners, turning_points
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan, azimuth_ends, sine_power
@@ -43,6 +44,8 @@ class Rays(NamedTuple):
     directions: Float[Array, "rays d"]
     distances: Float[Array, "nodes rays"]
     weights: Float[Array, "nodes rays"]
+    # Weights for the integrand's size, which errors are judged against.
+    gauges: Float[Array, "nodes rays"]
     # Where each ray leaves by a face, and weights for ∫ δ(face·(x − pole) − 1) f(x) dx there.
     exits: Float[Array, " rays"]
     exit_weights: Float[Array, "f rays"]
@@ -139,9 +142,9 @@ class Quadrature:
         ahead = dot(*lax.stop_gradient((self.mean, self.axis)))
         peak = jnp.arctan2(sideways, ahead)
         x, w = crowded_at_ends(*across) if self.rough else across
-        angle, turn = stretched(low[None], high[None], peak, width, x[:, None], w[:, None])
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
-        turn = (turn * sine_power(angle, radial.p - 2) * slices.weights[None]).ravel()
+        angle, turn = stretched(low[None], high[None], peak, width, x[:, None], w[:, None], False)
+        cos, sin = materialized((jnp.cos(angle), jnp.sin(angle)))
+        turn = (turn * sine_power(sin, radial.p - 2) * slices.weights[None]).ravel()
 
         def along_rays(a: Float[Array, "slices 2 n"]) -> Float[Array, "n rays"]:
             a = jnp.moveaxis(a, 0, -1)[:, :, None]
@@ -171,20 +174,25 @@ class Quadrature:
         breaks += [] if cell.crossings is None else [cell.crossings(steps.T, window)]
         ends = _between(start, jnp.concatenate(breaks), end)[:, None]
 
+        ends, nearest, miss, turn, stride = materialized((ends, nearest, miss, turn, stride))
         x, w = (a[None, :, None] for a in along)
         if not cell.smooth:
             # Nodes crowd towards the pole, where the integrand may be singular.
             x, w = jnp.where(ends[:-1] == 0, x**2, x), jnp.where(ends[:-1] == 0, 2 * x * w, w)
         r, w = stretched(
-            ends[:-1], ends[1:], window.peak[None, None], window.width[None, None], x, w
+            ends[:-1], ends[1:], window.peak[None, None], window.width[None, None], x, w, self.rough
         )
         r, w = (a.reshape(-1, turn.size) for a in (jnp.where(r > 0, r, radial.unit), w))
         weights = w * turn[None] * radial.density(r, (r - nearest[None]) ** 2 + miss[None])
 
+        # A normal tail is cut off, so what lives only there cannot have many digits.
+        even = w * (turn / (window.high - window.low))[None]
+        gauges = weights + 1e-3 * even if radial.is_normal else weights
+
         flux = turn * end * radial.density(end, (end - nearest) ** 2 + miss)
         flux = jnp.where(stopped[None] & (slopes == nearness[None]), flux[None], 0.0)
         directions = (steps / stride[None]).T
-        return Rays(cell.pole, directions, r * stride[None], weights, end * stride, flux)
+        return Rays(cell.pole, directions, r * stride[None], weights, gauges, end * stride, flux)
 
     def sums(self, integrand: Integrand, levels: Int[Array, " 3"], sizes: bool) -> Array:
         """The mass and the integrand's sums, as one row; with `sizes`, those as a second."""
@@ -226,7 +234,7 @@ class Quadrature:
         distances = stride * (reach + self.remoteness)
         weights = jnp.full((1, 2 * d), reach * self.law.radial.density(reach, reach**2) / (2 * d))
         none = jnp.zeros((len(self.faces), 2 * d))
-        return Rays(self.cell.pole, directions, distances[None], weights, distances, none)
+        return Rays(self.cell.pole, directions, distances[None], weights, weights, distances, none)
 
 
 def _between(low: Array, inner: Array, high: Array) -> Array:

@@ -58,7 +58,7 @@ class Groups(NamedTuple):
         return label
 
 
-def _crossings(label: Callable[[Array], Array], steps: Array, window: Window) -> Array:
+def _crossings(label: Callable[[Array], Array], steps: Array, window: Window, heavy: bool) -> Array:
     """The first few radii, along each step from the origin, at which the label changes; or NaN."""
     steps, window = lax.stop_gradient((steps, window))
 
@@ -66,7 +66,7 @@ def _crossings(label: Callable[[Array], Array], steps: Array, window: Window) ->
         return label((r[..., None] * steps[None]).reshape(r.size, -1)).reshape(r.shape)
 
     even = jnp.linspace(0, 1, _GRID)[:, None]
-    grid = stretched(*(a[None] for a in window), even, even)[0]
+    grid = stretched(*(a[None] for a in window), even, even, heavy)[0]
     seen = labels(grid)
     passed = (seen[1:] != seen[:-1]).cumsum(axis=0)
     cell = (passed[None] <= np.arange(_MOST_CROSSINGS)[:, None, None]).sum(axis=1)
@@ -99,6 +99,8 @@ def misclassified_density(
     sizes = np.cumsum([len(locs) for locs in means(pair)])[:-1]
     reducible = all(laws.root.ndim == 1 for groups in pair for _, laws in groups.measure.stacks)
 
+    heavy = not all(laws.radial.is_normal for _, laws in model.measure.stacks)
+
     def setup(points: Array) -> tuple:
         rule, model = eqx.tree_at(means, pair, jnp.split(points, sizes))
 
@@ -109,7 +111,7 @@ def misclassified_density(
             return dot(rays.weights.ravel(), wrong)[None], rays.weights.sum()[None]
 
         def crossings(steps: Array, window: Window) -> Array:
-            return _crossings(lax.stop_gradient(rule).likeliest, steps, window)
+            return _crossings(lax.stop_gradient(rule).likeliest, steps, window, heavy)
 
         origin = jnp.zeros(points.shape[1])
         return Cell(origin, origin[None][:0], origin[:0], crossings=crossings), integrand

@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics.derivatives import by_jacobian, without_derivatives
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm._numerics.status import Status, first_status
-from jaxgkm.distributions.elliptical import Elliptical
+from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan
 from jaxgkm.distributions.rays import Cell, Integrand, Quadrature, Rays
+
+
+_UNDER_NOISE = 1e-6
 
 
 def full_accuracy() -> float:
@@ -34,7 +36,7 @@ class Integral(NamedTuple):
     def status(self, whole: bool, accuracy: ArrayLike) -> Int[Array, ""]:
         """For a batch of components by cells, which cover the `whole` of space or not."""
         tolerance = jnp.minimum(100 * accuracy, 1e-2)
-        lost, size = self.lost.sum(axis=1), self.size.sum(axis=1)
+        lost, size = (self.lost * self.size[..., :1]).sum(axis=1), self.size.sum(axis=1)
         missed = jnp.abs(self.value[..., 0].sum(axis=1) - 1) > tolerance + 10 * self.noise.max()
         return first_status(
             (jnp.isnan(self.value[..., 0]).any(), Status.NOT_FINITE),
@@ -53,8 +55,10 @@ class _Climb(NamedTuple):
 
 def _tune(quadrature: Quadrature, integrand: Integrand, accuracy: Array) -> tuple[Array, Integral]:
     fan, plane = quadrature.fan, quadrature.law.radial.p == 2
+    # Under a table's noise, more digits along the rays would be wasted.
+    if quadrature.cell.faces.size or quadrature.cell.radius is not None:
+        accuracy = jnp.where(fan.exact, accuracy, jnp.maximum(accuracy, _UNDER_NOISE))
     tops = jnp.stack([7, 10 if plane else 7, fan.top_level])
-    accuracy = jnp.where(fan.exact, accuracy, jnp.maximum(accuracy, 30 * full_accuracy()))
 
     def climb(state: _Climb) -> _Climb:
         this = jnp.arange(3) == state.axis
@@ -62,8 +66,7 @@ def _tune(quadrature: Quadrature, integrand: Integrand, accuracy: Array) -> tupl
         sums = quadrature.sums(integrand, levels, sizes=True)
         value, size = sums
         # A cell that holds little of the component needs fewer digits of its own.
-        floor = 1e-6 * size[1:].min(initial=np.inf, where=size[1:] > 0)
-        shares = jnp.abs(value - state.sums[0]) / jnp.maximum(size, floor)
+        shares = jnp.abs(value - state.sums[0]) / jnp.maximum(size, state.sums[1])
         gap = jnp.nan_to_num(shares).max() * jnp.sqrt(size[0])
         # A few slices of a table may agree by symmetry, where their derivatives would not.
         too_few = ~fan.exact & (state.axis == 2) & (state.levels[2] == 0)
@@ -79,8 +82,11 @@ def _tune(quadrature: Quadrature, integrand: Integrand, accuracy: Array) -> tupl
     lost = jnp.append(0.0, integrand(quadrature.outermost())[1])
     start = _Climb(jnp.zeros(3, int), jnp.array(-1), jnp.zeros((2, len(lost))), jnp.zeros(3))
     levels, _, sums, gaps = lax.while_loop(lambda state: state.axis < 3 - plane, climb, start)
-    error = jnp.where(fan.exact, gaps.max(), gaps[:2].max())
-    noise = jnp.where(fan.exact, 0.0, gaps[2])
+    # With a table, what the Gauss rules were allowed to miss is part of the noise.
+    error = jnp.where(
+        fan.exact, gaps.max(), jnp.where(gaps[:2].max() > accuracy, gaps[:2].max(), 0.0)
+    )
+    noise = jnp.where(fan.exact, 0.0, gaps.max())
     return levels, Integral(sums[0], sums[1], error, noise, lost)
 
 
@@ -115,7 +121,7 @@ def at_points(f: Callable[[Float[Array, " d"]], Float[Array, " terms"]]) -> Inte
     def integrand(rays: Rays) -> tuple[Array, Array]:
         x = rays.pole[None, None] + rays.distances[..., None] * rays.directions[None]
         values, weights = jax.vmap(f)(x.reshape(-1, x.shape[-1])), rays.weights.reshape(-1, 1)
-        terms = weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0.0, values)
-        return terms.sum(axis=0), jnp.abs(terms).sum(axis=0)
+        values = jnp.where((weights == 0) & ~jnp.isfinite(values), 0.0, values)
+        return dot(rays.weights.ravel(), values), dot(rays.gauges.ravel(), jnp.abs(values))
 
     return integrand

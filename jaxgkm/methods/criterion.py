@@ -150,14 +150,14 @@ class Criterion:
         assert penalty is not None and cells is not None
 
         def integrand(rays: Rays) -> tuple[Array, Array]:
-            def weighed(values: Array) -> Array:
-                return jnp.where(rays.weights == 0, 0.0, rays.weights * values)
-
-            losses = weighed(jnp.vectorize(penalty.value)(rays.distances))
-            pulls = weighed(penalty.slope(rays.distances)).sum(axis=0)
-            sizes = jnp.full(rays.directions.shape[1], jnp.abs(pulls).sum())
-            score = (pulls[None] * rays.directions.T).sum(axis=1)
-            return jnp.append(losses.sum(), score), jnp.append(jnp.abs(losses).sum(), sizes)
+            losses, slopes = (
+                jnp.where(rays.weights == 0, 0.0, f(rays.distances))
+                for f in (jnp.vectorize(penalty.value), penalty.slope)
+            )
+            score = dot((rays.weights * slopes).sum(axis=0), rays.directions)
+            loss_size, pull = ((rays.gauges * jnp.abs(a)).sum() for a in (losses, slopes))
+            sizes = jnp.append(loss_size, jnp.full(score.shape, pull))
+            return jnp.append((rays.weights * losses).sum(), score), sizes
 
         def setup(centers: Array) -> tuple:
             return cell_of(cells.around(centers), j, radius), integrand

@@ -100,7 +100,9 @@ def examine(criterion: Criterion, z: Array, tolerance: Array, accuracy: Array) -
     # In space the Hessian has the error of its integrals, and two more derivatives' worth.
     least = 0.0 if criterion.shape[1] == 1 else machine_epsilon() ** 0.38 + 10 * sums.noise
     symmetric = criterion.method.has_loss
-    inverse, firmness = _inverse(hessian, machine_epsilon() * pull / size, least, symmetric)
+    inverse, firmness, softest = _inverse(
+        hessian, machine_epsilon() * pull / size, least, symmetric
+    )
     step = dot(inverse, push)
     vague = dot(jnp.abs(inverse), 8 * machine_epsilon() * jnp.where(held, 0.0, pull))
     flat = (firmness <= least) | (vague > machine_epsilon() ** 0.4 * size).any()
@@ -108,6 +110,13 @@ def examine(criterion: Criterion, z: Array, tolerance: Array, accuracy: Array) -
     converged = (
         (jnp.abs(step) <= resolution) | (jnp.abs(push) <= 8 * machine_epsilon() * pull)
     ).all()
+
+    if symmetric and criterion.shape[1] > 1:
+        # On a saddle no force pushes, so step off it along the way that curves down.
+        saddle = (firmness < -least) & (jnp.abs(step).max() < size / 50)
+        way = softest * jnp.copysign(size / 20 / jnp.abs(softest).max(), dot(softest, push))
+        step += jnp.where(saddle, way, 0.0)
+        quiet, converged = quiet & ~saddle, converged & ~saddle
 
     slack = machine_epsilon() ** 0.75 + 10 * sums.noise
     gain, doubt = dot(push, step) / 2 / (1 - criterion.method.alpha), slack * sizes[0]
@@ -139,8 +148,8 @@ def _with_grip(
     return push, hessian, stuck, stuck.repeat(p)
 
 
-def _inverse(hessian: Array, floor: Array, least: Array, symmetric: bool) -> tuple[Array, Array]:
-    """|H|⁻¹, which makes every step go downhill, or else H⁻¹; and H's least scaled eigenvalue."""
+def _inverse(hessian: Array, floor: Array, least: Array, symmetric: bool) -> tuple[Array, ...]:
+    """|H|⁻¹, which makes every step go downhill, or else H⁻¹; H's least eigenvalue and vector."""
     # Scaled first, since a cluster of a few outliers has a tiny row.
     diagonal = jnp.maximum(jnp.abs(jnp.diag(hessian)), floor)
     unit = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 1.0)
@@ -152,7 +161,8 @@ def _inverse(hessian: Array, floor: Array, least: Array, symmetric: bool) -> tup
         left, values, right = jnp.linalg.svd(scaled)
     # Along a direction that is flat to within the integrals' error, a step would only wander.
     sizes = jnp.where(jnp.abs(values) < least, 1.0, jnp.maximum(jnp.abs(values), machine_epsilon()))
-    return dot(right.T / sizes[None], left.T) * unit[:, None] * unit[None], values.min()
+    inverse = dot(right.T / sizes[None], left.T) * unit[:, None] * unit[None]
+    return inverse, values.min(), unit * right[jnp.argmin(values)]
 
 
 def _advance(criterion: Criterion, z: Array, step: Array) -> Array:

@@ -143,6 +143,7 @@ def _differentiable(
     else:
         z = implicit_root(equations, F._anchored(optimum.z), exists)
     objective = criterion.total(smooth(z), z, optimum.pinned, criterion.measure)[0]
+    objective = F._valued(objective, optimum.fit.objective) if method.has_loss else objective
     return _as_fit(criterion, z, objective, status)
 
 

@@ -1,5 +1,6 @@
 """Starts for the search: many seeds, each taken by cheap steps to a minimum on weighted rows."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm._numerics.sorting import argsort
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.elliptical import dot
@@ -66,7 +68,7 @@ class Rows:
         z = criterion.pack(theta, radius)
         if criterion.penalty is None:
             terms = criterion.terms(z, self.x.T)
-            terms = jnp.where(weights[:, None] > 0, terms, 0.0)
+            terms = jnp.where((weights[:, None] > 0) & ~jnp.isnan(terms), terms, 0.0)
             losses, scores = terms[:, 1], terms[:, 2 : 2 + centers.size].reshape(-1, *centers.shape)
             pulls = weights[None] * jnp.linalg.norm(scores, axis=2).T
             force = (weights[:, None, None] * scores).sum(axis=0)
@@ -123,6 +125,27 @@ class Rows:
         return point._replace(objective=jnp.where(is_known(point), np.inf, point.objective))
 
 
+def _tidied(criterion: Criterion, z: Array, spreads: Array) -> Array:
+    """Put centres back on the span of a spherical model's means, if only the cloud took them off.
+
+    Integrals there are exact in any dimension. Newton's method leaves again unless it is a minimum.
+    """
+    measure, centers = criterion.clean, criterion.centers(z)
+    spherical = (
+        all(laws.root.ndim == 1 for _, laws in measure.stacks) if centers.shape[1] > 3 else False
+    )
+    if not spherical or criterion.penalty is None or len(measure.masses) > centers.shape[1]:
+        return z
+    points = jnp.concatenate(
+        [measure.each(lambda law: law.loc), measure.atoms.reshape(-1, centers.shape[1])]
+    )
+    _, extents, frame = jnp.linalg.svd(points - points[:1], full_matrices=False)
+    frame = jnp.where((extents > machine_epsilon() ** 0.6 * extents[0])[:, None], frame, 0.0)
+    inside = points[:1] + dot(dot(centers - points[:1], frame.T), frame)
+    close = (jnp.linalg.norm(centers - inside, axis=1) <= _SAME * spreads).all()
+    return criterion.with_centers(z, jnp.where(close, inside, centers))
+
+
 def rough_minima(
     criterion: Criterion, key: PRNGKeyArray
 ) -> tuple[Float[Array, "starts z"], Int[Array, ""]]:
@@ -144,4 +167,6 @@ def rough_minima(
     bound = found.objective[order[0]] + _MARGIN * found.deviation[order[0]]
     # Parameters other than centres have not moved yet, so their objectives say little.
     bound = bound if criterion.free == np.prod(criterion.shape) else np.finfo(bound.dtype).max
-    return found.z[order], jnp.maximum((found.objective[order] <= bound).sum(), 1)
+    return jax.vmap(partial(_tidied, criterion))(found.z[order], found.spreads[order]), jnp.maximum(
+        (found.objective[order] <= bound).sum(), 1
+    )
