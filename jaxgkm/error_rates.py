@@ -9,7 +9,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.derivatives import up_to_order
-from jaxgkm._numerics.precision import compiled, concrete, detached, precise, prepared
+from jaxgkm._numerics.precision import (
+    compiled,
+    compiled_quadrature,
+    concrete,
+    detached,
+    precise,
+    prepared,
+)
 from jaxgkm._numerics.quasi_random import current_scramble, with_error
 from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions import Contaminated, Distribution, Sample
@@ -191,7 +198,7 @@ def _atom_masses(rule: Rule, F: Distribution, count: int, k: int) -> Float[Array
     return jnp.stack([by_label(F._measure(group)) for group in range(count)])
 
 
-@compiled
+@compiled_quadrature
 def _error_in_space(rule: Rule, F: Distribution, scramble: Array | None, *, match: Match) -> Array:
     cells = rule._cells(F._unperturbed._measure())
     k = len(cells.centers)
@@ -210,7 +217,7 @@ def _error_in_space(rule: Rule, F: Distribution, scramble: Array | None, *, matc
     return _guarded(misclassified(masses, labels), F, count, cells.centers, masses)
 
 
-@compiled
+@compiled_quadrature
 def _bayes_rule_error(rule: Bayes, F: Distribution, scramble: Array | None, *, order: int) -> Array:
     """With derivatives up to that order in the components, and of any order in their weights."""
     count, k = F.n_groups, rule.F.n_groups

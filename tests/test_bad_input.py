@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from models import MEANS, MEDOIDS, centers, normals, training_error
+from models import MEANS, MEDOIDS, centers, normals, spherical, training_error
 
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
 
-F, KEY = normals(), jax.random.key(0)
+F, PLANE, KEY = normals(), spherical(2), jax.random.key(0)
 
 
 def study(scenario, n=100, method=MEANS, **options):
@@ -74,6 +74,36 @@ INVALID = {
     "must be a Scenario": lambda: study(F),
     "dtype must be": lambda: study(gkm.Scenario(F), dtype=int),
     "must be one number": lambda: study(gkm.Scenario(F), statistics={"t": lambda f, _: f.centers}),
+    r"components\[1\] has p = 3": lambda: gkm.Mixture([gkm.Normal([0, 0]), gkm.Normal([0, 0, 0])]),
+    "loc has p = 3, cov has p = 2": lambda: gkm.Normal([0, 0, 0], cov=np.eye(2)),
+    "one point in the dimension of F, p = 2": lambda: gkm.contaminate(PLANE, 1.0, 0.1),
+    "F has p = 2, x has p = 1": lambda: gkm.contaminate(PLANE, F, 0.1),
+    r"x has shape \(4, 3\), but the dimension is p = 2": lambda: gkm.influence(
+        centers(MEANS), PLANE, np.ones((4, 3))
+    ),
+    r"init has shape \(2, 2\), but the dimension is p = 1": lambda: gkm.fit(
+        MEANS, F, init=np.eye(2)
+    ),
+    "rule has p = 1, F has p = 2": lambda: gkm.error_rate([0, 1], PLANE),
+    "last axis must have length p = 2": lambda: PLANE.pdf([1, 2, 3]),
+    "cdf needs a distribution on the line": lambda: PLANE.cdf(0),
+    "breaks must be Cells": lambda: PLANE.expect(jnp.sum, [0.0]),
+    "cov must be positive definite, but its least eigenvalue is -1": lambda: gkm.Normal(
+        [0, 0], cov=[[1, 2], [2, 1]]
+    ),
+    "shape must be positive definite": lambda: gkm.StudentT(3, [0, 0], shape=np.ones((2, 2))),
+    "not symmetric": lambda: gkm.Normal([0, 0], cov=[[1, 0.5], [0, 1]]),
+    "scale or cov, not both": lambda: gkm.Normal([0, 0], 2, cov=np.eye(2)),
+    "give a matrix cov=": lambda: gkm.Normal([0, 0], [1, 2]),
+    "cannot be normalised in p = 2": lambda: gkm.Spherical(lambda q: 1 / (1 + q), [0, 0]),
+    "cannot be normalised in p = 1": lambda: gkm.Spherical(lambda q: 1 - q),
+    "cannot be normalised in p = 3": lambda: gkm.Spherical(lambda q: 0 * q, [0, 0, 0]),
+    r"alpha must be in \[0, 1\), but is 1": lambda: gkm.GeneralizedKMeans(2, alpha=1),
+    r"alpha must be in \[0, 1\), but is -0.1": lambda: gkm.GeneralizedKMeans(2, alpha=-0.1),
+    "n_trimmed counts the rows": lambda: gkm.fit(gkm.GeneralizedKMeans(2, n_trimmed=3), F),
+    "cannot fit.*no finite mean": lambda: gkm.fit(
+        MEANS, gkm.StudentT(2, [0, 0], shape=np.diag([1, 4]))
+    ),
     "key must be": lambda: F.sample(0, 10),
 }
 

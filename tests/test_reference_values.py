@@ -1,9 +1,10 @@
-"""Population values that were computed without autodiff (`reference/population.json`)."""
+"""Population values that were computed without autodiff (the files in `reference/`)."""
 
 import json
 from collections import defaultdict
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from models import centers, error_on, training_error
@@ -11,14 +12,22 @@ from models import centers, error_on, training_error
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
 
-REFERENCE = json.loads((Path(__file__).parent / "reference/population.json").read_text())
+REFERENCE, PLANE = (
+    json.loads((Path(__file__).parent / f"reference/{name}.json").read_text())
+    for name in ("population", "population_plane")
+)
 PENALTIES = {
     "squared": penalties.Squared(),
     "absolute": penalties.Absolute(),
     "huber": penalties.Huber(1.0),
     "power1.5": penalties.Power(1.5),
 }
-FAMILIES = {"normal": gkm.Normal, "student": gkm.StudentT, "lognormal": gkm.LogNormal}
+FAMILIES = {
+    "normal": gkm.Normal,
+    "student": gkm.StudentT,
+    "lognormal": gkm.LogNormal,
+    "spherical_normal": gkm.Normal,
+}
 
 
 def model(name):
@@ -27,18 +36,19 @@ def model(name):
     return gkm.Mixture([FAMILIES[part.pop("family")](**part) for part in parts], weights)
 
 
-def two_centre_cases():
+def k_means_cases():
     groups = defaultdict(list)
     for case in REFERENCE["cases"]:
         method = case["method"]
-        on_line = not case["model"].startswith("spherical")
         asymptotic = case["quantity"] in ("asymptotic_cov", "a_loss")
-        if method["name"] == "gkm" and method["k"] == 2 and on_line and not asymptotic:
-            groups[method["penalty"], case["model"]].append(case)
+        if method["name"] in ("gkm", "trimmed_kmeans") and not asymptotic:
+            groups[method["penalty"], method["k"], method.get("alpha", 0), case["model"]].append(
+                case
+            )
     return groups
 
 
-CASES = two_centre_cases()
+CASES = k_means_cases()
 
 
 def computed(case, method, F):
@@ -62,6 +72,16 @@ def computed(case, method, F):
             return [gkm.error_rate(fit, G), formula]
         case "M":
             return [analytic.m_matrix(method, F)]
+        case "radius":
+            return [gkm.fit(method, G).radius]
+        case "kept_set":
+            fit = gkm.fit(method, G)
+            ends = fit.centers + fit.radius * np.array([[-1, 1]])
+            return [ends if ends[0, 1] < ends[1, 0] else ends.diagonal()]
+        case "if_radius":
+            return [gkm.influence(lambda G: gkm.fit(method, G).radius, F, x)]
+        case "if_centres" if method.trims:
+            return [gkm.influence(centers(method), F, x)]
         case "if_centres":
             return [gkm.influence(centers(method), F, x), analytic.center_influence(method, F, x)]
         case "if_er":
@@ -73,10 +93,10 @@ def computed(case, method, F):
             return [gkm.influence(error_on(F, method), F, x, order), formula]
 
 
-@pytest.mark.parametrize(("penalty", "name"), CASES)
-def test_two_centres_on_the_line(penalty, name):
-    method, F = gkm.GeneralizedKMeans(2, PENALTIES[penalty]), model(name)
-    for case in CASES[penalty, name]:
+@pytest.mark.parametrize(("penalty", "k", "alpha", "name"), CASES)
+def test_k_means(penalty, k, alpha, name):
+    method, F = gkm.GeneralizedKMeans(k, PENALTIES[penalty], alpha), model(name)
+    for case in CASES[penalty, k, alpha, name]:
         for value in computed(case, method, F):
             np.testing.assert_allclose(
                 np.ravel(value), np.ravel(case["value"]), 0, case["tolerance"], err_msg=str(case)
@@ -90,3 +110,28 @@ def test_two_centres_on_the_line(penalty, name):
 )
 def test_bayes_error(case):
     assert abs(gkm.bayes_error(model(case["model"])) - case["value"]) <= case["tolerance"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in PLANE["cases"] if case["method"]["name"] == "gkm"],
+    ids=lambda case: case["id"],
+)
+def test_cells_with_corners(case):
+    def component(part, scale):
+        loc, matrix = scale * np.array(part["loc"]), scale**2 * np.array(part["cov"])
+        if part["family"] == "normal":
+            return gkm.Normal(loc, cov=matrix)
+        return gkm.StudentT(part["df"], loc, shape=matrix)
+
+    settings, weights = case["method"], [part["weight"] for part in case["components"]]
+    for scale in 1, 1e-3, 1e3:
+        F = gkm.Mixture([component(part, scale) for part in case["components"]], weights)
+        penalty = PENALTIES.get(
+            settings["penalty"], lambda r, s=scale: jnp.sqrt(1 + (r / s) ** 2) - 1
+        )
+        method = gkm.GeneralizedKMeans(settings["k"], penalty, settings["alpha"])
+        np.testing.assert_allclose(gkm.fit(method, F).centers / scale, case["centres"], 0, 1e-8)
+        for order, name in (1, "if_centres"), (2, "if2_centres"):
+            value = gkm.influence(centers(method), F, scale * np.array(case["x"]), order)
+            np.testing.assert_allclose(value / scale, case[name], 0, 1e-5)

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import jaxgkm as gkm
 from jaxgkm import penalties
-from jaxgkm._numerics.batching import ONE_CORE_EACH
+from jaxgkm._numerics.precision import ONE_CORE_EACH
 from jaxgkm._numerics.sorting import materialized, prefix_sums
 
 X = np.array([-3.0, 0.7, 2.5])

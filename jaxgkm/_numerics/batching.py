@@ -16,15 +16,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
-from jaxgkm._numerics.precision import eager_float64, transforming
-
-# For code that `in_threads` runs: AVX-512 where there is any, and no threads of XLA's own to
-# compete with ours. Only an outermost `jit` takes compiler options.
-ONE_CORE_EACH = {
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_experimental_ynn_fusion_type": "",
-}
+from jaxgkm._numerics.precision import ONE_CORE_EACH, eager_float64, transforming
 
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 # Its threads start on first use and stay: new ones would double the time of a short batch.

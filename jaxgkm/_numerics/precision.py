@@ -19,6 +19,15 @@ T = TypeVar("T")
 # XLA's older code generator for the CPU halves a first call. JAX 0.11 no longer has it.
 QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
+# For loops of small kernels, and code that runs in our own threads: AVX-512 where there is any, and
+# no threads of XLA's. Only an outermost `jit` takes compiler options.
+ONE_CORE_EACH = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+FOR_QUADRATURE = QUICK_TO_COMPILE | ONE_CORE_EACH
+
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()
 
@@ -142,7 +151,7 @@ def run_now(jitted: Callable[..., T], *args: Any, **static: Any) -> T:
         return jitted(*args, **static)
 
 
-def compiled(function: Callable[..., T]) -> Callable[..., T]:
+def compiled(function: Callable[..., T], options: dict = QUICK_TO_COMPILE) -> Callable[..., T]:
     """`jit` with `prepared` arguments, and `run_now`. Keyword arguments are static."""
 
     # Modules are slow to flatten, so that is done once.
@@ -151,7 +160,7 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
 
     flat.__name__ = function.__name__
     nested = jax.jit(flat, static_argnames=("form", "static"))
-    outermost = jax.jit(flat, static_argnames=("form", "static"), compiler_options=QUICK_TO_COMPILE)
+    outermost = jax.jit(flat, static_argnames=("form", "static"), compiler_options=options)
 
     @wraps(function)
     def wrapper(*args: Any, **static: Any) -> T:
@@ -160,3 +169,8 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
         return run_now(jitted, leaves, form=form, static=tuple(static.items()))
 
     return wrapper
+
+
+def compiled_quadrature(function: Callable[..., T]) -> Callable[..., T]:
+    """`compiled`, for a function whose time goes on small blocks of nodes."""
+    return compiled(function, FOR_QUADRATURE)

@@ -66,11 +66,14 @@ class _Replicate:
 _CURRENT: contextvars.ContextVar[_Replicate | None] = contextvars.ContextVar("run", default=None)
 
 
+def peek_scramble() -> np.int32:
+    return np.int32((_CURRENT.get() or _Replicate(0)).index)
+
+
 def current_scramble() -> np.int32:
-    """The scramble for an integral that may need quasi-random directions."""
-    replicate = _CURRENT.get() or _Replicate(0)
-    replicate.used = True
-    return np.int32(replicate.index)
+    """The scramble for an integral that may rest on it, which is then replicated."""
+    (_CURRENT.get() or _Replicate(0)).used = True
+    return peek_scramble()
 
 
 def replicates(compute: Callable[[], PyTree], even_if_traced: bool = False) -> list[PyTree] | None:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxgkm._numerics.derivatives import derivative
-from jaxgkm._numerics.precision import compiled, machine_epsilon
+from jaxgkm._numerics.precision import compiled, compiled_quadrature, machine_epsilon
 from jaxgkm._numerics.status import failed, nan_where
 from jaxgkm.analytic.line import Terms
 from jaxgkm.distributions import Cells, Distribution
@@ -21,7 +21,7 @@ from jaxgkm.methods import GeneralizedKMeans
 from jaxgkm.penalties import Penalty
 
 
-def _blocks(penalty: Penalty, cell: Cell) -> Integrand:
+def _blocks(penalty: Penalty, cell: Cell, reduced: bool) -> Integrand:
     """A cell's own block of M, then that of each neighbour."""
     squares = (cell.faces**2).sum(axis=1)
     # With e the step to a neighbour, dS / |e| is δ(face·(y − T) − 1) |face|² / 2.
@@ -36,14 +36,18 @@ def _blocks(penalty: Penalty, cell: Cell) -> Integrand:
         pulls = jnp.where(pulls == 0, 0.0, pulls * penalty.slope(rays.exits)[None])
         own = dot(u.T[None] * (pulls * rays.exits[None])[:, None], u)
         other = own - dot(pulls, u)[:, :, None] * neighbours[:, None]
-        blocks = jnp.concatenate([(own.sum(axis=0) - volume)[None], -other]).ravel()
+        blocks = jnp.concatenate([(own.sum(axis=0) - volume)[None], -other])
+        if reduced:
+            # The span and what lies across it do not couple.
+            across_span = np.arange(u.shape[1]) >= u.shape[1] - 2
+            blocks = jnp.where((across_span[:, None] == across_span[None])[None], blocks, 0.0)
         size = jnp.abs(along).sum() + jnp.abs(across).sum() + dot(jnp.abs(pulls), rays.exits).sum()
-        return blocks, jnp.full(blocks.shape, size)
+        return blocks.ravel(), jnp.full(blocks.size, size)
 
     return integrand
 
 
-@compiled
+@compiled_quadrature
 def space_terms(
     method: GeneralizedKMeans, F: Distribution, centers: Array, x: Array, scramble: Array | None
 ) -> Terms:
@@ -58,7 +62,11 @@ def space_terms(
         else:
             law, fan = law.centred, Fan.whole(p, scramble)
         cell = cell_of(cells.around(points), j)
-        part = over_cell(lambda: (law, cell, _blocks(method.penalty, cell)), fan, full_accuracy())
+        part = over_cell(
+            lambda: (law, cell, _blocks(method.penalty, cell, frame is not None)),
+            fan,
+            full_accuracy(),
+        )
         blocks = part.value[1:].reshape(k, points.shape[1], -1)
         if frame is not None:
             # Every direction out of the span is like the probe.

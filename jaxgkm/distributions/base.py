@@ -14,6 +14,7 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.derivatives import with_value
 from jaxgkm._numerics.precision import (
     compiled,
+    compiled_quadrature,
     concrete,
     detached,
     is_traced,
@@ -323,7 +324,7 @@ def _on_line(F: Distribution, f: Staged, breaks: Cells | list[Array]) -> tuple:
     return F._measure(), jax.vmap(f), points, points, Mesh(pieces=2)
 
 
-@compiled
+@compiled_quadrature
 def _checked_expectation(
     F: Distribution, f: Staged, breaks: Any, scramble: Array | None
 ) -> tuple[PyTree, Array]:

@@ -65,9 +65,13 @@ class Measure:
         points = getattr(self.stacks[0][1], "loc", self.atoms) if self.stacks else self.atoms
         return points.shape[1] if points.ndim > 1 else 1
 
-    def each(self, function: Callable[[Any], PyTree]) -> PyTree:
-        """`function` of each component with a density, along a new first axis."""
-        results = [jax.vmap(function)(family) for _, family in self.stacks]
+    def each(self, function: Callable[..., PyTree], *tables: Array) -> PyTree:
+        """`function` of each component with a density and its row of each table, stacked."""
+        ends = np.cumsum([0, *(len(weights) for weights, _ in self.stacks)])
+        results = [
+            jax.vmap(function)(laws, *(table[first:last] for table in tables))
+            for (_, laws), first, last in zip(self.stacks, ends, ends[1:], strict=False)
+        ]
         return jax.tree.map(lambda *a: jnp.concatenate(a), *results)
 
     @property

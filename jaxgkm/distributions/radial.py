@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxgkm._numerics import student
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.quadrature import stretched
+from jaxgkm._numerics.sorting import materialized
 
 # A normal density is below 1e-13 of its peak beyond this many standard deviations.
 _NORMAL_REACH = 7.7
@@ -75,8 +76,8 @@ class Radial(eqx.Module):
         high = lax.stop_gradient(jnp.abs(along)) + self.reach
         return Window(jnp.zeros_like(along), high, along, width)
 
-    def density(self, r: Array, q: Array) -> Array:
-        """r^(p−1) times the generator at q."""
+    def density(self, r: Array, q: Array, near: Array | None = None) -> Array:
+        """r^(p−1) times the generator at q. `near` is the peak of the window that holds r."""
         if self.p <= 3:
             return r ** (self.p - 1) * jnp.exp(self.log_generator(q))
         return jnp.exp((self.p - 1) * jnp.log(r) + self.log_generator(q))
@@ -105,6 +106,13 @@ class NormalRadial(Radial):
 
     def coordinate_tail(self, z: Array) -> Array:
         return erfc(z / 2**0.5) / 2
+
+    def density(self, r: Array, q: Array, near: Array | None = None) -> Array:
+        if near is None or not 3 < self.p < 1000:
+            return super().density(r, q)
+        # One logarithm for each ray is much cheaper than one for each node.
+        log_power = materialized((self.p - 1) * jnp.log(near))
+        return (r * (1 / near)) ** (self.p - 1) * jnp.exp(log_power + self.log_generator(q))
 
     def window(self, along: Array, miss_squared: Array) -> Window:
         # The mode of r^(p−1) exp(−(r − along)²/2), which falls off at least as fast as a normal.

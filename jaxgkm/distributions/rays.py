@@ -117,7 +117,7 @@ class Quadrature:
         turns = turning_points(view)
         if self.rough and len(self.faces) > 1:
             turns = jnp.append(turns, jnp.arctan2(view.mean[2], view.mean[1]))
-        return azimuth_ends(turns)
+        return azimuth_ends(turns, self.fan.sides)
 
     def _angles(self, view: View) -> tuple[Float[Array, " ends"], Int[Array, ""]]:
         """One slice's panel ends, and how many panels it has."""
@@ -138,7 +138,7 @@ class Quadrature:
         """A block of rays between two angles in each slice, with a block of nodes on each."""
         radial, cell, view = self.law.radial, self.cell, slices.view
         sideways = lax.stop_gradient(radial.unit) * (radial.p - 2) ** 0.5
-        width = 3 * lax.stop_gradient(radial.unit) / (jnp.hypot(self.remoteness, sideways) + 1e-3)
+        width = 2.5 * lax.stop_gradient(radial.unit) / (jnp.hypot(self.remoteness, sideways) + 1e-3)
         ahead = dot(*lax.stop_gradient((self.mean, self.axis)))
         peak = jnp.arctan2(sideways, ahead)
         x, w = crowded_at_ends(*across) if self.rough else across
@@ -183,7 +183,9 @@ class Quadrature:
             ends[:-1], ends[1:], window.peak[None, None], window.width[None, None], x, w, self.rough
         )
         r, w = (a.reshape(-1, turn.size) for a in (jnp.where(r > 0, r, radial.unit), w))
-        weights = w * turn[None] * radial.density(r, (r - nearest[None]) ** 2 + miss[None])
+        near = lax.stop_gradient(window.peak[None] + 1)
+        density = radial.density(r, (r - nearest[None]) ** 2 + miss[None], near)
+        weights = materialized(w * turn[None] * density)
 
         # A normal tail is cut off, so what lives only there cannot have many digits.
         even = w * (turn / (window.high - window.low))[None]
@@ -205,7 +207,7 @@ class Quadrature:
 
         def add_slices(block: Array, total: Array) -> Array:
             v, weights = self.fan.block(
-                block, levels[2], azimuths, self.law.radial.p, self.turns_rough
+                block, levels[2], azimuths, turns, self.law.radial.p, self.turns_rough
             )
             frames = jnp.stack([jnp.broadcast_to(self.axis, v.shape), self._placed(v)], axis=1)
             slices = _Slices(*jax.vmap(self._view)(frames), weights)

@@ -9,15 +9,17 @@ a sum over the coordinates; so one more dimension, the probe, gives two orders o
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan
-from jaxgkm.distributions.rays import Cell, Integrand
-from jaxgkm.distributions.tuning import Integral, over_cell
+from jaxgkm.distributions.rays import Cell, Integrand, Rays
+from jaxgkm.distributions.tuning import Effort, Integral, over_cell
 
 Setup = Callable[[Float[Array, "n d"]], tuple[Cell, Integrand]]
 
@@ -43,7 +45,7 @@ def over_cell_of_points(
     points: Float[Array, "n p"],
     setup: Setup,
     scramble: ArrayLike | None,
-    accuracy: ArrayLike,
+    effort: Effort,
     vector: bool = False,
     reducible: bool = True,
 ) -> Integral:
@@ -54,27 +56,34 @@ def over_cell_of_points(
     """
     if not (reducible and is_reducible(law)):
         fan = Fan.whole(law.radial.p, scramble)
-        return over_cell(lambda: (law.centred, *setup(points)), fan, accuracy)
+        return over_cell(lambda: (law.centred, *setup(points)), fan, effort)
 
     frame, centred, fan = span(law, points, scramble)
     inside = dot(points, frame.T)
     outside = points - dot(inside, frame)
 
     def probed(probe: Float[Array, " n"]) -> tuple[Elliptical, Cell, Integrand]:
-        return centred, *setup(jnp.column_stack([inside, probe, jnp.zeros_like(probe)]))
+        cell, integrand = setup(jnp.column_stack([inside, probe, jnp.zeros_like(probe)]))
 
-    integral = over_cell(probed, fan, accuracy, jnp.pad(outside.T, [(1, 0), (0, 0)]))
-    plain, moved = integral.value[0], integral.value[1:]
-    value = plain + (moved - plain[None]).sum(axis=0)
+        def judged_in_span(rays: Rays) -> tuple[Array, Array]:
+            # The vector's last two coordinates cancel, so their errors do not count.
+            sums, sizes = integrand(rays)
+            return sums, sizes.at[-2:].set(np.inf) if vector else sizes
+
+        return centred, cell, judged_in_span
+
+    offsets = jnp.concatenate([jnp.zeros((1, len(points))), outside.T, -outside.T])
+    integral = over_cell(probed, fan, effort, offsets)
+    plain, (ahead, behind) = integral.value[0], jnp.split(integral.value[1:], 2)
+    value = plain + ((ahead + behind) / 2 - plain[None]).sum(axis=0)
     if not vector:
         return integral._replace(value=value)
 
     count = len(value) - len(frame) - 2
-    # By symmetry the probe's coordinate is 0 but for its derivatives.
-    across = moved[:, -2] - plain[-2]
+    across = (ahead - behind)[:, -2] / 2
     value = jnp.append(value[:count], dot(value[count:-2], frame) + across)
-    size, lost = (
-        jnp.append(a[:count], jnp.full(len(across), a[count]))
-        for a in (integral.size, integral.lost)
+    size, lost = jax.tree.map(
+        lambda a: jnp.append(a[:count], jnp.full(len(across), a[count])),
+        (integral.size, integral.lost),
     )
     return integral._replace(value=value, size=size, lost=lost)

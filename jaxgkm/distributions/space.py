@@ -1,6 +1,7 @@
 """Expectations and probabilities of cells in two dimensions or more."""
 
 from collections.abc import Callable
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -26,10 +27,12 @@ def cell_of(cells: Cells, j: Array, radius: Array | None = None) -> Cell:
 
 
 def each_cell(
-    measure: Measure, k: int, function: Callable[[Elliptical, Array], Integral]
+    measure: Measure, k: int, function: Callable[..., Integral], *tables: Array
 ) -> Integral:
-    """Integrals with axes for the components and for the cells."""
-    return measure.each(lambda law: jax.vmap(lambda j: function(law, j))(jnp.arange(k)))
+    """`function` of a law, a cell's index and their entry in each table, along those two axes."""
+    return measure.each(
+        lambda law, *rows: jax.vmap(partial(function, law))(jnp.arange(k), *rows), *tables
+    )
 
 
 def expectation(

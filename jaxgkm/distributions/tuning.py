@@ -1,10 +1,11 @@
 """An integral over a cell, on the coarsest rules that finer ones agree with."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -15,6 +16,9 @@ from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan
 from jaxgkm.distributions.rays import Cell, Integrand, Quadrature, Rays
 
+# The accuracy to tune the rules to; or the levels that were found before, and then only the value
+# is computed.
+Effort: TypeAlias = Float[ArrayLike, ""] | Int[Array, " 3"]
 
 _UNDER_NOISE = 1e-6
 
@@ -32,6 +36,7 @@ class Integral(NamedTuple):
     error: Float[Array, "*batch"]  # of the Gauss rules
     noise: Float[Array, "*batch"]  # of quasi-random directions
     lost: Float[Array, "*batch terms"]  # about what lies beyond the reach
+    levels: Int[Array, "*batch 3"]
 
     def status(self, whole: bool, accuracy: ArrayLike) -> Int[Array, ""]:
         """For a batch of components by cells, which cover the `whole` of space or not."""
@@ -53,7 +58,7 @@ class _Climb(NamedTuple):
     gaps: Float[Array, " 3"]
 
 
-def _tune(quadrature: Quadrature, integrand: Integrand, accuracy: Array) -> tuple[Array, Integral]:
+def _tune(quadrature: Quadrature, integrand: Integrand, accuracy: Array) -> Integral:
     fan, plane = quadrature.fan, quadrature.law.radial.p == 2
     # Under a table's noise, more digits along the rays would be wasted.
     if quadrature.cell.faces.size or quadrature.cell.radius is not None:
@@ -80,20 +85,22 @@ def _tune(quadrature: Quadrature, integrand: Integrand, accuracy: Array) -> tupl
         )
 
     lost = jnp.append(0.0, integrand(quadrature.outermost())[1])
-    start = _Climb(jnp.zeros(3, int), jnp.array(-1), jnp.zeros((2, len(lost))), jnp.zeros(3))
+    # In many dimensions a face cuts through the mass within a narrow angle.
+    first = jnp.array([0, 2 * (quadrature.law.radial.p > 8 and len(quadrature.faces) > 0), 0])
+    start = _Climb(first, jnp.array(-1), jnp.zeros((2, len(lost))), jnp.zeros(3))
     levels, _, sums, gaps = lax.while_loop(lambda state: state.axis < 3 - plane, climb, start)
     # With a table, what the Gauss rules were allowed to miss is part of the noise.
     error = jnp.where(
         fan.exact, gaps.max(), jnp.where(gaps[:2].max() > accuracy, gaps[:2].max(), 0.0)
     )
     noise = jnp.where(fan.exact, 0.0, gaps.max())
-    return levels, Integral(sums[0], sums[1], error, noise, lost)
+    return Integral(sums[0], sums[1], error, noise, lost, levels)
 
 
 def over_cell(
     setup: Callable[..., tuple[Elliptical, Cell, Integrand]],
     fan: Fan,
-    accuracy: ArrayLike,
+    effort: Effort,
     offsets: Float[Array, "rows z"] | None = None,
 ) -> Integral:
     """The integral that `setup` describes, with two orders of derivative in what it closes over.
@@ -102,15 +109,18 @@ def over_cell(
     """
     zero = [] if offsets is None else [jnp.zeros(offsets.shape[1])]
 
-    def tune() -> tuple[Array, Integral]:
+    def tune() -> Integral:
         law, cell, integrand = setup(*zero)
-        return _tune(Quadrature(law, cell, fan), integrand, jnp.asarray(accuracy))
+        return _tune(Quadrature(law, cell, fan), integrand, jnp.asarray(effort))
 
-    levels, integral = without_derivatives(tune)
+    known = np.ndim(effort) > 0
+    integral = (
+        Integral(None, None, None, None, None, effort) if known else without_derivatives(tune)
+    )
 
     def value(*offset: Array) -> Array:
         law, cell, integrand = setup(*offset)
-        return Quadrature(law, cell, fan).sums(integrand, levels, sizes=False)[0]
+        return Quadrature(law, cell, fan).sums(integrand, integral.levels, sizes=False)[0]
 
     return integral._replace(value=by_jacobian(value, offsets, integral.value, sequential=True))
 

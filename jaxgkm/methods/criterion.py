@@ -3,6 +3,8 @@
 z holds the centres, then any other parameters, then the trimming radius if there is one.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
@@ -22,7 +24,7 @@ from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.rays import Rays
 from jaxgkm.distributions.reduction import over_cell_of_points
 from jaxgkm.distributions.space import cell_of, each_cell
-from jaxgkm.distributions.tuning import Integral, at_points, full_accuracy, over_cell
+from jaxgkm.distributions.tuning import Effort, Integral, at_points, full_accuracy, over_cell
 from jaxgkm.methods.trimming import kept_shares
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Sums(NamedTuple):
     size: Float[Array, "components terms"]
     noise: Float[Array, ""]  # the error, as a share of the size
     status: Int[Array, ""]
+    levels: Int[Array, "components cells 3"] | None = None  # of the rules in space
 
 
 class Criterion:
@@ -106,13 +109,27 @@ class Criterion:
         if self.shape[1] == 1:
             return self._on_line(z)
         accuracy = full_accuracy() if accuracy is None else accuracy
-        integral = self._by_points if self.penalty is None else self._by_distances
-        parts = each_cell(
-            self.clean, len(self.cells(z).centers), lambda law, j: integral(z, law, j, accuracy)
-        )
+        parts = self._in_space(z, jnp.full(self.pairs, accuracy))
         noise = jnp.maximum(parts.error, parts.noise).max() + 1e3 * machine_epsilon()
         status = parts.status(not self.method.trims, accuracy)
-        return Sums(parts.value.sum(axis=1), parts.size.sum(axis=1), noise, status)
+        return Sums(parts.value.sum(axis=1), parts.size.sum(axis=1), noise, status, parts.levels)
+
+    def remembered(
+        self, levels: Array | None
+    ) -> Callable[[Array], Float[Array, "components terms"]]:
+        """z ↦ the value of `smooth` on those rules; compiled apart, so that its uses are shared."""
+        if levels is None:
+            return jax.jit(lambda z: self.smooth(z).value)
+        return jax.jit(lambda z: self._in_space(z, levels).value.sum(axis=1))
+
+    @property
+    def pairs(self) -> tuple[int, int]:
+        """How many components and cells there are."""
+        return len(self.clean.weights), len(self.cells(jnp.ones(self.free)).centers)
+
+    def _in_space(self, z: Array, efforts: Array) -> Integral:
+        integral = self._by_points if self.penalty is None else self._by_distances
+        return each_cell(self.clean, efforts.shape[1], partial(integral, z), efforts)
 
     def _kept_terms(self, z: Array, x: Float[Array, " m"]) -> Float[Array, "m terms"]:
         terms = self.terms(z, x)
@@ -123,7 +140,7 @@ class Criterion:
         )
 
     def _on_line(self, z: Array) -> Sums:
-        def integrand(x: Array) -> Array:
+        def integrand(x: Array) -> tuple[Array, Array]:
             terms = self._kept_terms(z, x)
             return terms, jnp.abs(jax.lax.stop_gradient(terms))
 
@@ -137,14 +154,14 @@ class Criterion:
             value = by_jacobian(lambda: sums()[0])
         return Sums(value, size, jnp.asarray(8 * machine_epsilon()), first_status())
 
-    def _by_points(self, z: Array, law: Elliptical, j: Array, accuracy: ArrayLike) -> Integral:
+    def _by_points(self, z: Array, law: Elliptical, j: Array, effort: Effort) -> Integral:
         def setup() -> tuple:
             cell = cell_of(self.cells(z), j, self.radius(z))
             return law, cell, at_points(lambda x: self._terms(z, x))
 
-        return over_cell(setup, Fan.whole(self.shape[1], self.scramble), accuracy)
+        return over_cell(setup, Fan.whole(self.shape[1], self.scramble), effort)
 
-    def _by_distances(self, z: Array, law: Elliptical, j: Array, accuracy: ArrayLike) -> Integral:
+    def _by_distances(self, z: Array, law: Elliptical, j: Array, effort: Effort) -> Integral:
         """The same for a penalty, whose score is Ω′ times a direction that a ray's nodes share."""
         penalty, cells, radius = self.penalty, self._cells, self.radius(z)
         assert penalty is not None and cells is not None
@@ -163,17 +180,16 @@ class Criterion:
             return cell_of(cells.around(centers), j, radius), integrand
 
         points = self.centers(z) - law.loc[None]
-        part = over_cell_of_points(law, points, setup, self.scramble, accuracy, vector=True)
+        part = over_cell_of_points(law, points, setup, self.scramble, effort, vector=True)
 
         def placed(a: Array) -> Array:
             own = jnp.arange(self.shape[0]) == j
-            return jnp.append(a[:2], jnp.where(own[:, None], a[None, 2:], 0.0))
+            terms = jnp.append(a[:2], jnp.where(own[:, None], a[None, 2:], 0.0))
+            # Coincident centres would each claim the whole cell.
+            return jnp.where(self.cells(z).repeated[j], 0.0, terms)
 
-        # Coincident centres would each claim the whole cell.
-        part = jax.tree.map(lambda a: jnp.where(self.cells(z).repeated[j], 0.0, a), part)
-        return part._replace(
-            value=placed(part.value), size=placed(part.size), lost=placed(part.lost)
-        )
+        value, size, lost = jax.tree.map(placed, (part.value, part.size, part.lost))
+        return part._replace(value=value, size=size, lost=lost)
 
     def total(
         self, smooth: Array, z: Array, pinned: Bool[Array, ""], measure: Measure

@@ -36,12 +36,15 @@ class Point(NamedTuple):
     converged: Bool[Array, ""]
     flat: Bool[Array, ""]
     status: Int[Array, ""]
+    levels: Int[Array, "components cells 3"] | None
 
     @staticmethod
-    def unexamined(z: Float[Array, " z"], k: int) -> "Point":
+    def unexamined(criterion: Criterion, z: Float[Array, " z"]) -> "Point":
         no, zero = jnp.array(False), jnp.zeros((), z.dtype)
         numbers = zero + np.inf, zero, zero, jnp.zeros_like(z), zero, zero
-        return Point(z, *numbers, jnp.zeros(k, bool), no, no, no, no, first_status())
+        k, p = criterion.shape
+        levels = jnp.zeros((*criterion.pairs, 3), int) if p > 1 else None
+        return Point(z, *numbers, jnp.zeros(k, bool), no, no, no, no, first_status(), levels)
 
 
 def extent(criterion: Criterion, z: Array) -> Float[Array, ""]:
@@ -125,7 +128,7 @@ def examine(criterion: Criterion, z: Array, tolerance: Array, accuracy: Array) -
         doubt = slack
     step = jnp.append(step, dot(follow, step))
     numbers = objective, doubt, sums.noise, step, gain, firmness
-    return Point(z, *numbers, stuck, pinned, quiet, converged, flat, sums.status)
+    return Point(z, *numbers, stuck, pinned, quiet, converged, flat, sums.status, sums.levels)
 
 
 def _with_grip(
@@ -244,7 +247,7 @@ def descend(criterion: Criterion, start: Array, tol: Array, max_iter: Array, riv
         point = jax.tree.map(lambda a, b: jnp.where(better, a, b), trial, point)
         return _Run(point, radius, run.steps + 1, hopeless & ~trial.converged)
 
-    first = _Run(Point.unexamined(start, k), size / 2, jnp.array(0), jnp.array(False))
+    first = _Run(Point.unexamined(criterion, start), size / 2, jnp.array(0), jnp.array(False))
     point, _, _, hopeless = lax.while_loop(unfinished, iterate, first)
     finish = point.converged & ~point.flat
     objective = jnp.where(hopeless, np.inf, point.objective - jnp.where(finish, point.gain, 0.0))

@@ -7,8 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.derivatives import implicit_root, root_by_chord
-from jaxgkm._numerics.precision import compiled, concrete, detached, is_traced, prepared
-from jaxgkm._numerics.quasi_random import with_error
+from jaxgkm._numerics.precision import (
+    compiled_quadrature,
+    concrete,
+    detached,
+    is_traced,
+    prepared,
+)
+from jaxgkm._numerics.quasi_random import peek_scramble, with_error
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.tuning import full_accuracy
@@ -29,6 +35,8 @@ class _Optimum(NamedTuple):
     stuck: Bool[Array, " k"]
     pinned: Bool[Array, ""]
     junction: Bool[Array, ""]
+    noise: Float[Array, ""]
+    levels: Int[Array, "components cells 3"] | None
     fit: Fit
 
 
@@ -39,8 +47,12 @@ def _scramble(method: "MEstimator", F: Distribution) -> ArrayLike | None:
 def fit_population(
     method: "MEstimator", F: Distribution, key: PRNGKeyArray | None, init: Array | None
 ) -> Fit:
-    method, scramble = prepared(method), _scramble(method, F)
+    method, scramble = prepared(method), peek_scramble() if F.dimension > 3 else None
     optimum = _find_optimum(*detached((method, F._unperturbed, key, init, scramble)))
+    noise = concrete(optimum.noise)
+    if noise is None or noise > 100 * full_accuracy():
+        # The directions may have been quasi-random, so the result must be replicated.
+        _scramble(method, F)
     status = concrete(optimum.fit.status)
     if F._is_perturbed and status in (Status.NOT_CONVERGED, Status.TIED, Status.SINGULAR):
         raise ValueError(f"there is no influence function: {Status(int(status)).message}")
@@ -63,7 +75,7 @@ def _as_fit(criterion: Criterion, z: Array, objective: Array, status: Array) -> 
     return Fit(centers, objective, None, status, criterion.radius(z), others or None)
 
 
-@compiled
+@compiled_quadrature
 def _find_optimum(
     method: "MEstimator",
     F: Distribution,
@@ -78,16 +90,23 @@ def _find_optimum(
         exact = method._fit_batch(Batch(measure.atoms[None], measure.masses[None]))
         z, stuck = exact.centers.ravel(), jnp.full(method.k, penalty.is_sharp)
         return _Optimum(
-            z, stuck, no, no, _as_fit(criterion, z, exact.objective[0], exact.status[0])
+            z,
+            stuck,
+            no,
+            no,
+            jnp.zeros(()),
+            None,
+            _as_fit(criterion, z, exact.objective[0], exact.status[0]),
         )
 
     best, tied = search(criterion, jax.random.key(0) if key is None else key, init)
-    z, stuck = best.z, best.stuck
+    z, stuck, levels = best.z, best.stuck, best.levels
     if init is None and penalty is not None:
         # Coordinates that agree but for the search's error leave the order to the next one.
         blur = measure.scale * (1e-6 + 30 * best.noise)
         order = _lexical_order(criterion.centers(z), blur)
         z, stuck = criterion.with_centers(z, criterion.centers(z)[order]), stuck[order]
+        levels = None if levels is None else levels[:, order]
 
     integrals = criterion.status(z, best.status)
     status = first_status(
@@ -98,7 +117,7 @@ def _find_optimum(
         (tied, Status.TIED),
     )
     fit = _as_fit(criterion, z, best.objective, status)
-    return _Optimum(z, stuck, best.pinned, has_junction(criterion, z), fit)
+    return _Optimum(z, stuck, best.pinned, has_junction(criterion, z), best.noise, levels, fit)
 
 
 def _lexical_order(centers: Float[Array, "k p"], blur: Array) -> Int[Array, " k"]:
@@ -118,14 +137,13 @@ def _too_few_values(criterion: Criterion) -> Bool[Array, ""]:
     return (rest <= criterion.method.alpha) & ((criterion.method.k > 1) | criterion.method.trims)
 
 
-@compiled
+@compiled_quadrature
 def _differentiable(
     method: "MEstimator", F: Distribution, optimum: _Optimum, scramble: Array | None
 ) -> Fit:
     """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
     criterion, status = Criterion(method, F, scramble), optimum.fit.status
-    # Compiled apart, so that every use below is seen to be the same integral.
-    smooth = jax.jit(lambda z: criterion.smooth(z).value)
+    smooth = criterion.remembered(optimum.levels)
     # A stuck centre is no root of the score: it follows its atom.
     pins = criterion.clean.follow_atoms(criterion.centers(optimum.z))[1]
     stuck = jnp.zeros(optimum.z.shape, bool).at[: pins.size].set(optimum.stuck.repeat(F.dimension))
@@ -159,11 +177,11 @@ def population_objective(method: "MEstimator", centers: Array, F: Distribution) 
     return with_error(compute, return_error=False)
 
 
-@compiled
+@compiled_quadrature
 def _survey(
     method: "MEstimator", centers: Array, F: Distribution, scramble: Array | None
-) -> tuple[Array, Bool[Array, ""], Int[Array, ""]]:
-    """Any trimming radius, whether it is pinned, and the status of the integrals."""
+) -> tuple[Array, Bool[Array, ""], Array | None, Int[Array, ""]]:
+    """Any trimming radius and whether it is pinned; and the integrals' levels and status."""
     criterion, pinned = Criterion(method, F, scramble), jnp.array(False)
     z = (centers - criterion.origin).ravel()
     if method.trims:
@@ -171,10 +189,10 @@ def _survey(
         z, pinned, sums, _ = linearised(criterion, start, jnp.asarray(full_accuracy()))
     else:
         sums = criterion.smooth(z)
-    return z[centers.size :], pinned, criterion.status(z, sums.status)
+    return z[centers.size :], pinned, sums.levels, criterion.status(z, sums.status)
 
 
-@compiled
+@compiled_quadrature
 def _objective(
     method: "MEstimator",
     centers: Array,
@@ -182,10 +200,11 @@ def _objective(
     scramble: Array | None,
     radius: Array,
     pinned: Array,
+    levels: Array | None,
     status: Array,
 ) -> Float[Array, ""]:
     criterion = Criterion(method, F, scramble)
-    smooth = jax.jit(lambda z: criterion.smooth(z).value)
+    smooth = criterion.remembered(levels)
 
     def total(radius: Array) -> tuple[Array, Array]:
         z = jnp.append(centers - criterion.origin, radius)

@@ -100,6 +100,6 @@ def search(
         index = jnp.where(improved & (index >= count), count, index + 1)
         return best, ~improved & (tied | ties), index
 
-    state = Point.unexamined(starts[0], method.k), jnp.array(False), jnp.zeros_like(count)
+    state = Point.unexamined(criterion, starts[0]), jnp.array(False), jnp.zeros_like(count)
     best, tied, _ = lax.while_loop(unfinished, attempt, state)
     return best, tied

@@ -12,8 +12,7 @@ from jax import lax
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxgkm._numerics.batching import ONE_CORE_EACH
-from jaxgkm._numerics.precision import prepared
+from jaxgkm._numerics.precision import ONE_CORE_EACH, prepared
 from jaxgkm._numerics.sorting import materialized
 from jaxgkm._numerics.staging import Staged
 from jaxgkm._numerics.status import failed, nan_where
