@@ -8,6 +8,10 @@ import jax, numpy as np, jaxgkm as gkm
 from bench_simulate import F, METHODS
 from timing import seconds
 means, x, key = METHODS["2-means"], np.linspace(-4, 4, 200), jax.random.key(0)
+from bench_space import grid, model, ours
+three = gkm.GeneralizedKMeans(3, gkm.penalties.Huber(1.0), alpha=0.1)
+G = gkm.Mixture([gkm.Normal([-1.6, -0.4]), gkm.Normal([0.4, 1.9]), gkm.Normal([1.5, -0.9])])
+trimmed = lambda H: gkm.error_rate(gkm.fit(three, H), G)
 error = lambda G: gkm.error_rate(gkm.fit(means, G), F)
 """
 CALLS = [
@@ -18,9 +22,12 @@ CALLS = [
     "gkm.influence(error, F, x)",
     "gkm.influence(error, F, x, order=2)",
     "gkm.simulate(METHODS, dict(s=gkm.Scenario(F)), 500, 1000, key)",
+    "gkm.fit(means, model(2))",
+    *(f"gkm.influence(trimmed, G, grid(100), {order})" for order in (1, 2)),
+    *(f"ours('r', grid(100, {p}), {order})()" for p in (2, 3, 50) for order in (1, 2)),
 ]
 
 if __name__ == "__main__":
     for call in CALLS:
-        script = f"{SETUP}print(f'{{seconds(lambda: {call}):4.1f}} s  {call}')"
+        script = f"{SETUP}print('%4.1f s ' % seconds(lambda: {call}), {call!r})"
         subprocess.run([sys.executable, "-c", script], check=True, cwd=sys.path[0])

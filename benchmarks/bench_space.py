@@ -112,7 +112,8 @@ def at_most(label, large, small, most):
     )
     verdict = "ok" if slow <= most * quick else f"ABOVE {most}"
     print(
-        f"{label:32s} {1e3 * slow:6.1f} ms against {1e3 * quick:6.1f} ms  ratio {slow / quick:4.1f}  {verdict}",
+        f"{label:32s} {1e3 * slow:6.1f} ms against {1e3 * quick:6.1f} ms"
+        f"  ratio {slow / quick:4.1f}  {verdict}",
         flush=True,
     )
     return slow <= most * quick

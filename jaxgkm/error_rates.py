@@ -25,8 +25,8 @@ from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.contamination import as_group
 from jaxgkm.distributions.elliptical import dot
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.polyhedra import probabilities
 from jaxgkm.distributions.regions import Groups, misclassified_density
-from jaxgkm.distributions.space import probabilities
 from jaxgkm.methods import Fit
 from jaxgkm.rules import Bayes, Cutoffs, NearestCenter, Rule, bayes_rule
 

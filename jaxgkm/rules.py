@@ -157,7 +157,7 @@ class Linear(Rule):
 
     def _cells(self, near: Measure) -> Cells:
         length = jnp.linalg.norm(self.normal)
-        unit, anchor, scale = self.normal / length, jnp.zeros_like(self.normal), 1.0
+        unit, anchor, scale = self.normal / length, jnp.zeros_like(self.normal), jnp.ones(())
         if near.stacks:
             anchor, scale = jax.lax.stop_gradient((near.stacks[0][1].loc[0], near.scale))
         foot = anchor - (dot(unit, anchor) + self.offset / length) * unit
@@ -241,10 +241,9 @@ def _has_linear_bayes_rule(F: Distribution) -> bool:
     kinds = list(map(type, F.components))
     if kinds != [Normal] * 2 and (kinds != [StudentT] * 2 or F.weights[0] != F.weights[1]):
         return False
-    first, second = ({**vars(component), "loc": None} for component in F.components)
-    same = all(np.array_equal(first[name], second[name]) for name in first)
-    apart = np.ptp([vars(component)["loc"] for component in F.components], axis=0).any()
-    return bool(same and apart and F.weights.all())
+    first, second = map(vars, F.components)
+    differences = [name for name in first if not np.array_equal(first[name], second[name])]
+    return differences == ["loc"] and bool(F.weights.all())
 
 
 @compiled

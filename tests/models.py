@@ -1,6 +1,6 @@
 """Models and methods that several test files share."""
 
-import numpy as np
+from design import spherical as spherical
 
 import jaxgkm as gkm
 
@@ -23,9 +23,3 @@ def training_error(method):
 
 def error_on(F, method):
     return lambda G: gkm.error_rate(gkm.fit(method, G), F)
-
-
-def spherical(p, prior=0.5, delta=3.0, family=gkm.Normal):
-    """The slides' model (M)."""
-    mean = delta / 2 * np.eye(p)[0]
-    return gkm.Mixture([family(-mean), family(mean)], [prior, 1 - prior])

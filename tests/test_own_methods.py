@@ -80,5 +80,5 @@ def test_textbook_influence_functions():
     mean, variance, quantile, trimmed = gkm.influence(functionals, F, 2 * X)
     assert_allclose(mean, 2 * X - 1, atol=1e-10)
     assert_allclose(variance, (2 * X - 1) ** 2 - 4, atol=1e-10)
-    assert_allclose(quantile, (0.3 - (2 * X <= law.ppf(0.3))) / law.pdf(law.ppf(0.3)), atol=1e-10)
+    assert_allclose(quantile, (0.3 - (law.ppf(0.3) >= 2 * X)) / law.pdf(law.ppf(0.3)), atol=1e-10)
     assert_allclose(trimmed, (np.clip(2 * X, *law.ppf([0.1, 0.9])) - 1) / 0.8, atol=1e-10)

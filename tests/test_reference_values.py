@@ -63,6 +63,8 @@ def computed(case, method, F):
         case "objective":
             fit = gkm.fit(method, G)
             return [fit.objective, gkm.objective(method, fit.centers, G)]
+        case "ter" if F.dimension > 1:
+            return [gkm.error_rate(gkm.fit(method, G), F, match) for match in ("order", "best")]
         case "ter":
             fit = gkm.fit(method, G)
             return [gkm.error_rate(fit, F), analytic.test_error(fit.centers.mean(), F)]

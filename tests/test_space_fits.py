@@ -177,7 +177,8 @@ def test_under_jit_and_vmap_in_float32():
         return gkm.fit(MEDOIDS, F)
 
     batch = jax.jit(jax.vmap(fit))(jnp.array([1.0, 2.5]))
-    assert batch.centers.dtype == np.float32 and not batch.status.any()
+    assert batch.centers.dtype == np.float32
+    assert not batch.status.any()
     assert_allclose(batch.centers, [fit(1.0).centers, fit(2.5).centers], atol=1e-4)
 
 

@@ -1,5 +1,7 @@
 """Influence in two dimensions or more, where there is no reference value."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -202,7 +204,8 @@ def test_the_checker_rejects_the_slides_formula_at_unequal_priors():
 
     assert_allclose([slides(x)[0], corrected(x)[0]], [-0.6246, -1.0746], atol=1e-4)
     report = gkm.check_influence(error_on(F, MEANS), slides, F, x)
-    assert not report.autodiff.passed and not report.finite_eps.passed
+    assert not report.autodiff.passed
+    assert not report.finite_eps.passed
     assert "worst x = (" in repr(report)
     assert gkm.check_influence(error_on(F, MEANS), corrected, F, x)
 
@@ -220,6 +223,50 @@ def test_a_users_mean_and_covariance(p):
     first, second = gkm.influence(moments, gkm.Normal(mean, cov=cov), x)
     assert_allclose(first, x - mean, atol=1e-7)
     assert_allclose(second, (x - mean)[:, None] * (x - mean)[:, :, None] - cov, atol=1e-6)
+
+
+def test_two_means_of_elliptical_components_is_exact_in_any_dimension():
+    """The boundary is a plane, so a cell's mean is that of a truncated normal."""
+    rng, p = np.random.default_rng(0), 8
+    means, roots = rng.normal(size=(2, p)), rng.normal(size=(2, p, p)) / 3
+    covs, priors, x = roots @ roots.mT, np.array([0.4, 0.6]), rng.normal(size=p)
+    F = gkm.Mixture([gkm.Normal(m, cov=c) for m, c in zip(means, covs, strict=True)], priors)
+
+    def lloyd(t, eps):
+        for _ in range(200):
+            normal = t[1] - t[0]
+            spreads = np.sqrt(covs @ normal @ normal)
+            z = (t.mean(axis=0) - means) @ normal / spreads
+            below = stats.norm.cdf(z)[:, None] * means - (stats.norm.pdf(z) / spreads)[:, None] * (
+                covs @ normal
+            )
+            left = eps * ((x - t.mean(axis=0)) @ normal < 0)
+            mass, moment = (
+                (1 - eps) * priors @ stats.norm.cdf(z) + left,
+                (1 - eps) * priors @ below + left * x,
+            )
+            t = np.array(
+                [moment / mass, ((1 - eps) * priors @ means + eps * x - moment) / (1 - mass)]
+            )
+        return t
+
+    fit = gkm.fit(MEANS, F)
+    down, t, up = (lloyd(fit.centers, eps) for eps in (-1e-4, 0, 1e-4))
+    assert fit.error is None
+    assert_allclose(fit.centers, t, atol=1e-9)
+    assert_allclose(fit.objective, gkm.objective(MEANS, t, F), 1e-12)
+    assert_allclose(gkm.influence(centers(MEANS), F, x, 2), (up - 2 * t + down) / 1e-8, 0, 1e-5)
+
+
+@pytest.mark.parametrize("k", [2, 3])
+def test_the_probe_agrees_with_the_moments(k):
+    """`Power(2)` takes the route of any penalty, and `Squared` a route of its own."""
+    F = gkm.Mixture([gkm.StudentT(6, mean) for mean in np.pad(SCALENE[:k], [(0, 0), (0, 2)])])
+    x, order = np.append(X, [1.0, -0.5]), 4 - k
+    methods = gkm.GeneralizedKMeans(k), gkm.GeneralizedKMeans(k, penalties.Power(2))
+    both = [gkm.influence(partial(gkm.fit, method), F, x, order) for method in methods]
+    assert_allclose(both[0].centers, both[1].centers, 0, 1e-6)
+    assert_allclose(both[0].objective, both[1].objective, 0, 1e-6)
 
 
 def test_quasi_monte_carlo_comes_with_its_error():

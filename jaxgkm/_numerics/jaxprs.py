@@ -103,6 +103,6 @@ def hoisted(function: Callable[[Array], PyTree], like: jax.ShapeDtypeStruct) -> 
     remainder = _Part([*kept, *jaxpr.invars], later, jaxpr.outvars)
 
     def rest(known: list, x: Array) -> PyTree:
-        return outputs.unflatten(evaluate(remainder, [*known, x]))
+        return jax.tree.unflatten(outputs, evaluate(remainder, [*known, x]))
 
     return Partial(rest, evaluate(_Part(jaxpr.constvars, now, kept), flat.consts))

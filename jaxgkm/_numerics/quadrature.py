@@ -107,7 +107,7 @@ def stretched(
 
 
 def _rational(start: Array, end: Array, x: Array) -> tuple[Array, Array]:
-    """How far from `start` to `end` is z, and its slope in x, if z = 2u / (1 − u²) and u is even."""
+    """The share of the way, and its slope in x, if z = 2u / (1 − u²) for evenly spread u."""
     first, last = materialized([z / (1 + jnp.sqrt(1 + z**2)) for z in (start, end)])
     u = first + (last - first) * x
     inverse, factor = 1 / (1 - u**2), materialized((1 - last**2) / (1 + first * last))

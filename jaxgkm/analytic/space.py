@@ -12,10 +12,11 @@ from jaxgkm.analytic.line import Terms
 from jaxgkm.distributions import Cells, Distribution
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan
+from jaxgkm.distributions.polyhedra import probabilities
 from jaxgkm.distributions.rays import Cell, Integrand, Rays
 from jaxgkm.distributions.reduction import is_reducible, span
 from jaxgkm.distributions.regions import Groups
-from jaxgkm.distributions.space import cell_of, each_cell, probabilities
+from jaxgkm.distributions.space import cell_of, each_cell
 from jaxgkm.distributions.tuning import Integral, full_accuracy, over_cell
 from jaxgkm.methods import GeneralizedKMeans
 from jaxgkm.penalties import Penalty

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -11,7 +12,7 @@ from jaxtyping import Array
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.precision import compiled, concrete, detached, is_traced, precise
-from jaxgkm._numerics.staging import ScalarFunction, Staged
+from jaxgkm._numerics.staging import ScalarFunction, Staged, number_like
 from jaxgkm.distributions.base import Distribution
 from jaxgkm.distributions.elliptical import Elliptical
 from jaxgkm.distributions.generator import generated
@@ -49,7 +50,7 @@ class _LocationScale(_Parametric):
     """It has a `scale`, or else a matrix."""
 
     loc: Parameter
-    scale: Parameter | None
+    scale: Parameter
 
     @property
     def _matrix(self) -> Parameter | None:
@@ -166,7 +167,7 @@ class Spherical(_LocationScale):
     np.float64(0.159155)
     """
 
-    generator: ScalarFunction | Staged
+    generator: Any  # a `ScalarFunction`, or in compiled code its `Staged` form
 
     def __init__(self, generator: Callable[[Array], Array], loc: Any = 0.0, scale: Any = 1.0):
         if not callable(generator):
@@ -190,10 +191,9 @@ class Spherical(_LocationScale):
 
 @precise
 def _can_be_normalised(generator: ScalarFunction, p: int) -> Array:
-    staged = detached(generator.staged())
-    if staged.outputs.num_nodes != 1 or staged.structure.jaxpr.outvars[0].aval.shape:
+    if getattr(jax.eval_shape(generator.function, number_like()), "shape", None) != ():
         raise ValueError("generator must return one number for one squared distance")
-    return _is_valid(staged, p=p)
+    return _is_valid(detached(generator.staged()), p=p)
 
 
 @compiled

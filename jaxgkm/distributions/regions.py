@@ -17,7 +17,7 @@ from jaxgkm.distributions.radial import Window
 from jaxgkm.distributions.rays import Cell, Rays
 from jaxgkm.distributions.reduction import over_cell_of_points
 from jaxgkm.distributions.space import each_cell
-from jaxgkm.distributions.tuning import full_accuracy
+from jaxgkm.distributions.tuning import Integral, full_accuracy
 
 _GRID = 48
 _HALVINGS = 22
@@ -66,7 +66,8 @@ def _crossings(label: Callable[[Array], Array], steps: Array, window: Window, he
         return label((r[..., None] * steps[None]).reshape(r.size, -1)).reshape(r.shape)
 
     even = jnp.linspace(0, 1, _GRID)[:, None]
-    grid = stretched(*(a[None] for a in window), even, even, heavy)[0]
+    near, far, peak, width = (a[None] for a in window)
+    grid = stretched(near, far, peak, width, even, even, heavy)[0]
     seen = labels(grid)
     passed = (seen[1:] != seen[:-1]).cumsum(axis=0)
     cell = (passed[None] <= np.arange(_MOST_CROSSINGS)[:, None, None]).sum(axis=1)
@@ -118,7 +119,7 @@ def misclassified_density(
 
     accuracy = full_accuracy() * (10 if model.measure.dimension == 2 else 1000)
 
-    def integral(law: Elliptical, _: Array) -> Array:
+    def integral(law: Elliptical, _: Array) -> Integral:
         points = jnp.concatenate(means(pair)) - law.loc[None]
         return over_cell_of_points(law, points, setup, scramble, accuracy, reducible=reducible)
 

@@ -1,7 +1,7 @@
 """An integral over a cell, on the coarsest rules that finer ones agree with."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -113,10 +113,8 @@ def over_cell(
         law, cell, integrand = setup(*zero)
         return _tune(Quadrature(law, cell, fan), integrand, jnp.asarray(effort))
 
-    known = np.ndim(effort) > 0
-    integral = (
-        Integral(None, None, None, None, None, effort) if known else without_derivatives(tune)
-    )
+    unknown: list[Any] = [None] * 5
+    integral = Integral._make([*unknown, effort]) if np.ndim(effort) else without_derivatives(tune)
 
     def value(*offset: Array) -> Array:
         law, cell, integrand = setup(*offset)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
@@ -21,11 +22,13 @@ from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan
 from jaxgkm.distributions.integrals import integral_status, integrate, over_atoms
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.polyhedra import squared_distances
 from jaxgkm.distributions.rays import Rays
 from jaxgkm.distributions.reduction import over_cell_of_points
 from jaxgkm.distributions.space import cell_of, each_cell
 from jaxgkm.distributions.tuning import Effort, Integral, at_points, full_accuracy, over_cell
 from jaxgkm.methods.trimming import kept_shares
+from jaxgkm.penalties import Squared
 
 if TYPE_CHECKING:
     from jaxgkm.methods.estimator import MEstimator
@@ -142,7 +145,7 @@ class Criterion:
     def _on_line(self, z: Array) -> Sums:
         def integrand(x: Array) -> tuple[Array, Array]:
             terms = self._kept_terms(z, x)
-            return terms, jnp.abs(jax.lax.stop_gradient(terms))
+            return terms, jnp.abs(lax.stop_gradient(terms))
 
         def sums() -> tuple[Array, Array]:
             edges = self.cells(z).on_line(self.radius(z))
@@ -163,8 +166,8 @@ class Criterion:
 
     def _by_distances(self, z: Array, law: Elliptical, j: Array, effort: Effort) -> Integral:
         """The same for a penalty, whose score is Ω′ times a direction that a ray's nodes share."""
-        penalty, cells, radius = self.penalty, self._cells, self.radius(z)
-        assert penalty is not None and cells is not None
+        penalty, cells, radius = self.penalty, self.cells(lax.stop_gradient(z)), self.radius(z)
+        assert penalty is not None
 
         def integrand(rays: Rays) -> tuple[Array, Array]:
             losses, slopes = (
@@ -179,8 +182,11 @@ class Criterion:
         def setup(centers: Array) -> tuple:
             return cell_of(cells.around(centers), j, radius), integrand
 
-        points = self.centers(z) - law.loc[None]
-        part = over_cell_of_points(law, points, setup, self.scramble, effort, vector=True)
+        if type(penalty) is Squared and radius is None and self.shape[1] > 3:
+            part = squared_distances(law, cell_of(self.cells(z), j), self.scramble, effort)
+        else:
+            points = self.centers(z) - law.loc[None]
+            part = over_cell_of_points(law, points, setup, self.scramble, effort, vector=True)
 
         def placed(a: Array) -> Array:
             own = jnp.arange(self.shape[0]) == j

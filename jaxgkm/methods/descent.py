@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm._numerics.status import failed, first_status
@@ -151,7 +151,7 @@ def _with_grip(
     return push, hessian, stuck, stuck.repeat(p)
 
 
-def _inverse(hessian: Array, floor: Array, least: Array, symmetric: bool) -> tuple[Array, ...]:
+def _inverse(hessian: Array, floor: Array, least: ArrayLike, symmetric: bool) -> tuple[Array, ...]:
     """|H|⁻¹, which makes every step go downhill, or else H⁻¹; H's least eigenvalue and vector."""
     # Scaled first, since a cluster of a few outliers has a tiny row.
     diagonal = jnp.maximum(jnp.abs(jnp.diag(hessian)), floor)
@@ -222,7 +222,7 @@ def descend(criterion: Criterion, start: Array, tol: Array, max_iter: Array, riv
         z = _advance(criterion, point.z, point.step * jnp.minimum(1.0, run.radius / before))
         if criterion.method.trims:
             z = z.at[-1].set(jnp.clip(z[-1], point.z[-1] / 2, 2 * point.z[-1]))
-        # The error after this step is about its square, so the integrals need only the fourth power.
+        # The error after this step is about its square, so integrals need only its fourth power.
         wanted = jnp.where(run.steps == 0, _ROUGH, (jnp.minimum(before, run.radius) / size) ** 4)
         exact = (p == 1) | (wanted < 1e3 * full_accuracy()) | (run.steps == max_iter)
         accuracy = jnp.where(exact, full_accuracy(), jnp.minimum(wanted, _ROUGH))

@@ -72,7 +72,7 @@ def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
 
 @precise
 def objective(method: Method, centers: Any, F: Distribution | Any) -> Float[Array, ""]:
-    """The method's criterion at any centres, (k, p) or on the line (k,), under a distribution or data.
+    """The method's criterion at any centres, of shape (k, p), under a distribution or data.
 
     Its derivatives in the centres include the mass that crosses the clusters' boundaries.
     """

@@ -4,7 +4,6 @@ from itertools import combinations
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxgkm._numerics.precision import machine_epsilon
@@ -38,6 +37,6 @@ def has_junction(criterion: Criterion, z: Array) -> Bool[Array, ""]:
         )
         return (through.sum() > 2) & real & reached.any()
 
-    pairs = np.array(list(combinations(range(k - 1), 2)))
+    pairs = jnp.array(list(combinations(range(k - 1), 2)))
     each_pair = jax.vmap(at, in_axes=(None, None, 0))
     return jax.vmap(each_pair, in_axes=(0, 0, None))(cells.centers, cells.faces(), pairs).any()

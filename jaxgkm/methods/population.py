@@ -1,6 +1,6 @@
 """A method's optimum and objective under a distribution, and their derivatives."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxgkm._numerics.precision import (
 from jaxgkm._numerics.quasi_random import peek_scramble, with_error
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
 from jaxgkm.distributions import Distribution
+from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.tuning import full_accuracy
 from jaxgkm.methods.base import Fit
 from jaxgkm.methods.batch import Batch
@@ -71,8 +72,8 @@ def _as_fit(criterion: Criterion, z: Array, objective: Array, status: Array) -> 
     z, objective = nan_where(failed(status), (z, objective))
     others = criterion.theta(z)
     centers = others.pop("centers") + criterion.origin
-    objective = objective if criterion.method.has_loss else None
-    return Fit(centers, objective, None, status, criterion.radius(z), others or None)
+    value: Any = objective if criterion.method.has_loss else None
+    return Fit(centers, value, None, status, criterion.radius(z), others or None)
 
 
 @compiled_quadrature
@@ -149,7 +150,7 @@ def _differentiable(
     stuck = jnp.zeros(optimum.z.shape, bool).at[: pins.size].set(optimum.stuck.repeat(F.dimension))
     pins = criterion.with_centers(optimum.z, pins)
 
-    def equations(z: Array, measure=criterion.measure) -> Array:
+    def equations(z: Array, measure: Measure = criterion.measure) -> Array:
         return jnp.where(stuck, z - pins, criterion.total(smooth(z), z, optimum.pinned, measure)[1])
 
     # At a tie the returned branch has derivatives, but contamination would switch branches.

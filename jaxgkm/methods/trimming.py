@@ -96,4 +96,5 @@ def settle(
     no, zero = jnp.array(False), jnp.zeros_like(radius)
     start = _Search(radius, zero, zero + np.inf, jnp.array(0), no, (no, blank))
     end = lax.while_loop(lambda state: ~state.settled & (state.steps < _MOST_STEPS), step, start)
-    return jnp.where(end.settled, end.radius, np.nan), *end.found
+    pinned, details = end.found
+    return jnp.where(end.settled, end.radius, np.nan), pinned, details

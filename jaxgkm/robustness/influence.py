@@ -46,7 +46,7 @@ def influence(
         functional: A JAX function from a distribution to an array or a pytree, written with
             `fit`, `error_rate`, `expect` and the like.
         F: The model.
-        x: One point, or m points of shape (m, p) or on the line (m,); each result then leads with m.
+        x: One point, or m points of shape (m, p) or on the line (m,). Results then lead with m.
         order: 1 or 2. The second derivative carries no factor 1/2.
         group: The group that x belongs to. A training error needs one.
         local: Allow a `Sample`, whose derivative holds the partition fixed.
@@ -109,7 +109,7 @@ def _second_order(functional: Staged, x: Array) -> PyTree:
     return _first_order(lambda eps, point: derivative(lambda e: functional(e, point))(eps), x)
 
 
-_KERNELS = {1: _first_order, 2: _second_order}
+_KERNELS: dict[int, Callable[..., PyTree]] = {1: _first_order, 2: _second_order}
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3), compiler_options=FOR_QUADRATURE)

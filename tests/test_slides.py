@@ -1,0 +1,21 @@
+import csv
+
+import conjecture
+import slide_figures
+import slides
+
+
+def test_the_script_draws_every_figure(tmp_path):
+    slides.main(["--out", str(tmp_path)])
+    assert {path.stem for path in tmp_path.glob("*.png")} == set(slide_figures.FIGURES)
+
+
+def test_the_conjecture_on_a_small_grid(tmp_path, capsys):
+    grid = conjecture.GRID | {"penalty": ["r²"], "generator": ["normal", "wide tenth"], "p": [2]}
+    conjecture.main(
+        ["--replicates", "1", "--out", str(tmp_path)], grid | {"alpha": [0.0], "delta": [2.0]}
+    )
+    assert "Counterexamples: 0" in (report := capsys.readouterr().out)
+    assert "Optimal under F₀: 1 of 2" in report
+    rows = list(csv.DictReader((tmp_path / "conjecture.csv").read_text("utf-8").splitlines()))
+    assert [row["status"] for row in rows] == ["SUCCESS", "SUCCESS", "TIED", "SUCCESS"]
