@@ -17,6 +17,10 @@ from jaxtyping import Array, Bool, Float
 from jaxgkm._numerics.precision import machine_epsilon
 
 
+# The ratio of a component's axes from which it counts as elongated.
+_ELONGATED = 6.0
+
+
 class View(NamedTuple):
     """One cell and one component, in two or three dimensions."""
 
@@ -103,6 +107,16 @@ def _on_shells(view: View) -> Float[Array, "n 2"]:
     return jax.vmap(on)(view.shells).reshape(-1, 2)
 
 
+def pinch(metric: Float[Array, "2 2"]) -> Float[Array, ""]:
+    """The angle, in (0, π), at which a step is shortest before whitening; NaN unless by far.
+
+    Distances change fast about it, so panels should end there.
+    """
+    (a, b), (_, c) = lax.stop_gradient(metric)
+    elongated = a * c - b**2 < (a + c) ** 2 / _ELONGATED**2
+    return jnp.where(elongated, (jnp.arctan2(2 * b, a - c) + np.pi) / 2, np.nan)
+
+
 def slice_corners(view: View) -> Float[Array, " n"]:
     """The angles, in (0, π), of the corners in the upper half-plane; NaN in spare places."""
     first, second = _subsets(view.walls, 2)
@@ -137,3 +151,10 @@ def turning_points(view: View) -> Float[Array, " n"]:
     d = jnp.concatenate([vertices, edges, rims])
     nearness = jnp.append(_dot(vertices, first), jnp.ones(len(edges) + len(rims)))
     return jnp.where(view.holds(d, nearness), jnp.arctan2(d[:, 2], d[:, 1]), np.nan)
+
+
+def pinched_slices(metric: Float[Array, "3 3"]) -> Float[Array, " 2"]:
+    """The azimuths of the two slices with the sharpest `pinch`; NaN if that is not sharp."""
+    # The least of the metric over the first coordinate, for each direction across the axis.
+    azimuth = pinch(metric[1:, 1:] - jnp.outer(metric[1:, 0], metric[0, 1:]) / metric[0, 0])
+    return jnp.stack([azimuth, azimuth - np.pi])

@@ -25,7 +25,7 @@ from jaxgkm._numerics.quasi_random import balanced, sobol, to_sphere
 
 # In a block, on each side of the azimuth.
 _SLICES = 4
-_TOP_LEVEL = 7
+TOP_LEVEL = 7
 _QUASI_RANDOM_SLICES = 2048
 
 
@@ -82,7 +82,7 @@ class Fan(NamedTuple):
     @property
     def top_level(self) -> Int[Array, ""]:
         """Of the ladder of rules. A table has three: a few slices, one half, and the whole."""
-        return jnp.where(self.exact, _TOP_LEVEL, 2)
+        return jnp.where(self.exact, TOP_LEVEL, 2)
 
     def block_count(self, level: Array, panels: Array) -> Int[Array, ""]:
         if self.third is None and self.table is None:
@@ -125,7 +125,7 @@ class Fan(NamedTuple):
 def _unbroken_rules(p: int, sides: int) -> np.ndarray:
     """The ladder for an azimuth without breaks: Gauss rules in its cosine."""
     rules = []
-    for count in BLOCKS[: _TOP_LEVEL + 1]:
+    for count in BLOCKS[: TOP_LEVEL + 1]:
         # Golub and Welsch's method, for the weight |sin|^(p − 3).
         n = np.arange(2, count * _SLICES)
         squares = n * (n + p - 4) / ((2 * n + p - 3) * (2 * n + p - 5))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxgkm._numerics.derivatives import derivative
 from jaxgkm._numerics.kinks import switch_points
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.quadrature import Mesh, panel_ends, panels
@@ -39,6 +40,12 @@ class GeneratedRadial(Radial):
     @property
     def unit(self) -> Array:
         return self.typical / self.p**0.5
+
+    @property
+    def has_cusp(self) -> Bool[Array, ""]:
+        bend = derivative(derivative(lax.stop_gradient(self).log_generator))
+        nearer, near = bend(lax.stop_gradient(self.typical) ** 2 * jnp.array([1e-6, 1e-4]))
+        return jnp.abs(nearer) > 2 * jnp.abs(near) + 1e-3 / self.typical**4
 
     @property
     def shells(self) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import erfc, gammaln
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxgkm._numerics import student
 from jaxgkm._numerics.precision import working_dtype
@@ -56,6 +56,11 @@ class Radial(eqx.Module):
     def unit(self) -> Array:
         """The typical size of a coordinate."""
         return jnp.ones(())
+
+    @property
+    def has_cusp(self) -> Bool[Array, ""] | bool:
+        """Whether the density has a point at its centre, as exp(−|z|) has."""
+        return False
 
     @property
     def shells(self) -> Float[Array, " s"]:

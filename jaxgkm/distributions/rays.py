@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgkm._numerics.quadrature import BLOCK, block_count, crowded_at_ends, gauss_block, stretched
 from jaxgkm._numerics.sorting import materialized
-from jaxgkm.distributions.corners import View, slice_corners, turning_points
+from jaxgkm.distributions.corners import View, pinch, pinched_slices, slice_corners, turning_points
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan, azimuth_ends, sine_power
 from jaxgkm.distributions.radial import Window
@@ -75,6 +75,9 @@ class Quadrature:
         self.law, self.cell, self.fan = law, cell, fan
         self.mean, self.faces = law.whitened(law.loc - cell.pole), law.whitened_normal(cell.faces)
         self.remoteness = jnp.linalg.norm(lax.stop_gradient(self.mean))
+        # Nodes follow a far or a cusped density. Otherwise that would only lose digits.
+        self.cusped = jnp.asarray(law.radial.has_cusp)
+        self.far = self.remoteness > 2 * law.radial.unit
         self.axis = self._axis()
         # Where a corner is born, or a heavy tail or a cusp ends a panel, there is a singularity.
         self.rough = not law.radial.is_normal
@@ -86,12 +89,11 @@ class Quadrature:
         tilt = 0.37 * radial.unit * _unit(free * jnp.cos(0.9 + 2.4 * jnp.arange(len(free))))
         tilted = (len(faces) > 1) | (self.remoteness < 1e-6 * radial.unit)
         aim = self.mean + jnp.where(tilted, lax.stop_gradient(tilt), 0.0)
-        # Following the mean keeps nodes still on a far or cusped density, but is unstable nearby.
-        near = self.remoteness < (2.0 if radial.is_normal else 0.1) * radial.unit
+        on_cusp = self.cusped & ~tilted & (self.remoteness > radial.unit / 10)
         still = lax.stop_gradient(aim)
-        if radial.is_normal and len(faces) == 1:
-            still = jnp.where(faces.any(), faces[0], still)
-        return _unit(jnp.where(near, still, aim))
+        if len(faces) == 1:
+            still = jnp.where(faces.any() & ~self.cusped, faces[0], still)
+        return _unit(jnp.where(self.far | on_cusp, aim, still))
 
     def _placed(self, v: Float[Array, "n d"]) -> Float[Array, "n d"]:
         """Vectors at right angles to the first axis, turned to be so to ours as it moves."""
@@ -115,8 +117,11 @@ class Quadrature:
         across = self._placed(jnp.stack([jnp.eye(len(self.axis))[1], self.fan.third]))
         view = lax.stop_gradient(self._view(jnp.concatenate([self.axis[None], across]))[0])
         turns = turning_points(view)
+        if not self.law.is_spherical:
+            turns = jnp.append(turns, pinched_slices(view.metric))
         if self.rough and len(self.faces) > 1:
-            turns = jnp.append(turns, jnp.arctan2(view.mean[2], view.mean[1]))
+            cusp = jnp.arctan2(view.mean[2], view.mean[1])
+            turns = jnp.append(turns, jnp.where(self.cusped, cusp, np.nan))
         return azimuth_ends(turns, self.fan.sides)
 
     def _angles(self, view: View) -> tuple[Float[Array, " ends"], Int[Array, ""]]:
@@ -125,12 +130,15 @@ class Quadrature:
         # A normal component lies within a cone.
         far = radial.is_normal & (self.remoteness > radial.reach + 1)
         top = jnp.where(far, jnp.arcsin((radial.reach + 0.5) / self.remoteness), np.pi)
+        knots = [] if self.law.is_spherical else [pinch(view.metric)]
         if self.rough and len(self.faces) > 1:
-            # The density may have a cusp at its mean. That end is dropped if it ties a corner.
             cusp = jnp.arctan2(view.mean[1], view.mean[0])
-            cusp = jnp.where(self.remoteness > radial.unit / 2, cusp, lax.stop_gradient(cusp))
-            spare = (cusp < 0) | (jnp.abs(corners - cusp) < 1e-5).any()
-            corners = jnp.append(corners, jnp.where(spare, np.nan, cusp))
+            cusp = jnp.where(self.remoteness > radial.unit / 10, cusp, lax.stop_gradient(cusp))
+            knots.append(jnp.where(self.cusped, cusp, np.nan))
+        for knot in knots:
+            # These only help, and must not tie with a corner that moves otherwise.
+            spare = (knot < 1e-5) | (jnp.abs(corners - knot) < 1e-5).any()
+            corners = jnp.append(corners, jnp.where(spare, np.nan, knot))
         used = corners < top
         return _between(jnp.zeros(()), jnp.where(used, corners, top), top), used.sum() + 1
 
@@ -170,7 +178,7 @@ class Quadrature:
             nearest[None] - chords,
             nearest[None] + chords,
         ]
-        breaks += [nearest[None]] * self.rough
+        breaks += [jnp.where(self.far | self.cusped, nearest[None], np.nan)] * self.rough
         breaks += [] if cell.crossings is None else [cell.crossings(steps.T, window)]
         ends = _between(start, jnp.concatenate(breaks), end)[:, None]
 

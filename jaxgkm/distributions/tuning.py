@@ -11,9 +11,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics.derivatives import by_jacobian, without_derivatives
 from jaxgkm._numerics.precision import machine_epsilon
+from jaxgkm._numerics.quadrature import BLOCKS
 from jaxgkm._numerics.status import Status, first_status
 from jaxgkm.distributions.elliptical import Elliptical, dot
-from jaxgkm.distributions.fans import Fan
+from jaxgkm.distributions.fans import TOP_LEVEL, Fan
 from jaxgkm.distributions.rays import Cell, Integrand, Quadrature, Rays
 
 # The accuracy to tune the rules to; or the levels that were found before, and then only the value
@@ -49,6 +50,12 @@ class Integral(NamedTuple):
             (~jnp.isfinite(self.value).all(), Status.NOT_FINITE),
             ((self.error > tolerance).any() | (whole & missed.any()), Status.INACCURATE),
         )
+
+
+def finer(levels: Int[Array, "*batch 3"], p: int) -> Int[Array, "*batch 3"]:
+    """One rung up on every axis, and two in the plane, where they are cheap."""
+    tops = jnp.broadcast_to(jnp.array([len(BLOCKS) - 1] * 2 + [TOP_LEVEL]), levels.shape)
+    return jnp.minimum(levels + 1 + (p == 2), tops)
 
 
 class _Climb(NamedTuple):

@@ -18,7 +18,7 @@ from jaxgkm._numerics.quasi_random import peek_scramble, with_error
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.measure import Measure
-from jaxgkm.distributions.tuning import full_accuracy
+from jaxgkm.distributions.tuning import finer, full_accuracy
 from jaxgkm.methods.base import Fit
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.criterion import Criterion
@@ -144,7 +144,13 @@ def _differentiable(
 ) -> Fit:
     """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
     criterion, status = Criterion(method, F, scramble), optimum.fit.status
-    smooth = criterion.remembered(optimum.levels)
+    levels = optimum.levels
+    if levels is not None and F._order > 1:
+        # The rules were tuned on values, and a second derivative loses more digits than a first.
+        levels = jnp.where(
+            optimum.noise > 100 * full_accuracy(), levels, finer(levels, F.dimension)
+        )
+    smooth = criterion.remembered(levels)
     # A stuck centre is no root of the score: it follows its atom.
     pins = criterion.clean.follow_atoms(criterion.centers(optimum.z))[1]
     stuck = jnp.zeros(optimum.z.shape, bool).at[: pins.size].set(optimum.stuck.repeat(F.dimension))
