@@ -41,8 +41,8 @@ GRID = {
     "penalty": list(PENALTIES),
     "generator": list(GENERATORS),
     "p": [2, 5],
-    "alpha": [0.0, 0.1],
-    "delta": [1.0, 2.0, 4.0],
+    "alpha": [0.0, 0.1, 0.3],
+    "delta": [1.5, 4.0],
     "prior": [0.5, 0.2],
 }
 # A distance from the axis, or an excess error, that is beyond the error of the integrals.
@@ -108,7 +108,7 @@ def summary(rows):
 
 
 def main(arguments=None, grid=GRID):
-    options = parse(arguments, __doc__, 3, "random starts for each setting")
+    options = parse(arguments, __doc__, 2, "random starts for each setting")
     rows = sweep(grid, options.replicates, options.seed)
     print(text := summary(rows))
     (options.out / "conjecture.txt").write_text(text, encoding="utf-8")
