@@ -82,3 +82,8 @@ def test_textbook_influence_functions():
     assert_allclose(variance, (2 * X - 1) ** 2 - 4, atol=1e-10)
     assert_allclose(quantile, (0.3 - (law.ppf(0.3) >= 2 * X)) / law.pdf(law.ppf(0.3)), atol=1e-10)
     assert_allclose(trimmed, (np.clip(2 * X, *law.ppf([0.1, 0.9])) - 1) / 0.8, atol=1e-10)
+
+
+def test_data_is_refused():
+    with pytest.raises(NotImplementedError, match="Medians can only be fitted to a distribution"):
+        gkm.fit(Medians(2), [1.0, 2.0, 3.0])

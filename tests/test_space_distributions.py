@@ -180,3 +180,27 @@ def test_the_bayes_error_of_three_groups():
     F = gkm.Mixture([gkm.Normal(mean) for mean in means])
     right = sum(cell_probability(means, j, means[j], np.eye(2)) for j in range(3)) / 3
     assert_allclose(gkm.bayes_error(F), 1 - right, 0, 2e-7)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_offsets_move_a_boundary_and_its_derivative_is_the_density(p):
+    F, centers = gkm.Normal(np.zeros(p)), np.outer([-1, 1], np.eye(p)[0])
+
+    def left(offset):
+        cells = gkm.Cells(centers, offsets=jnp.stack([offset, 0.0]))
+        return F.expect(lambda x: jnp.ravel(x)[0] <= offset / 4, cells)
+
+    with jax.enable_x64():
+        assert_allclose(
+            jax.value_and_grad(left)(1.2), [special.ndtr(0.3), stats.norm.pdf(0.3) / 4], 1e-8
+        )
+
+
+def test_a_curved_bayes_error_has_one_derivative():
+    def error(scale):
+        return gkm.bayes_error(gkm.Mixture([gkm.Normal([0.0, 0.0]), gkm.Normal([2.0, 0.0], scale)]))
+
+    with jax.enable_x64():
+        assert_allclose(jax.grad(error)(2.0), (error(2.01) - error(1.99)) / 0.02, 1e-3)
+        with pytest.raises(NotImplementedError, match="only the first derivative"):
+            jax.hessian(error)(2.0)

@@ -59,6 +59,14 @@ def test_an_optimum_off_the_axis_and_its_tie():
         gkm.influence(centers(MEANS), F, [1.0, 1.0])
 
 
+def test_a_symmetric_model_proves_a_tie_that_one_start_cannot_find():
+    method = gkm.GeneralizedKMeans(3, n_starts=1)
+    with pytest.warns(RuntimeWarning, match="tie"):
+        fit = gkm.fit(method, spherical(2, delta=2.0))
+    mirrored = gkm.objective(method, -fit.centers, spherical(2, delta=2.0))
+    assert_allclose(mirrored, fit.objective, 1e-9)
+
+
 def test_heavy_contamination_breaks_the_symmetry():
     """Erratum 4: under 0.9 N(±1, 1) + 0.1 N(±1, 10²) the symmetric centres are not the best."""
     wide = lambda q: 0.9 * jnp.exp(-q / 2) + 0.01 * jnp.exp(-q / 200)  # noqa: E731
@@ -196,3 +204,8 @@ def test_a_new_model_of_the_same_form_compiles_nothing(compilations):
     other = gkm.GeneralizedKMeans(2, alpha=0.2)
     gkm.influence(centers(other), spherical(2, 0.4, 4.0), np.ones((1000, 2)))
     assert not compilations
+
+
+def test_a_trimmed_fit_in_space_lowers_for_a_gpu_without_calling_the_host():
+    traced = jax.jit(lambda F: gkm.fit(TRIMMED, F).centers).trace(spherical(3))
+    assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()

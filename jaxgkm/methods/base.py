@@ -76,13 +76,17 @@ class Method(eqx.Module):
         self, F: Distribution, key: PRNGKeyArray | None, init: Float[Array, "k p"] | None
     ) -> Fit: ...
 
-    @abstractmethod
     def _require_fits_data(self) -> None:
         """Raise, with the reason, if the method cannot be fitted to data."""
+        raise _only_distributions(self)
 
-    @abstractmethod
     def _fit_batch(self, batch: Batch) -> Fit:
         """Fit each sample in the batch. It is called from compiled code."""
+        raise _only_distributions(self)
+
+
+def _only_distributions(method: Method) -> NotImplementedError:
+    return NotImplementedError(f"{type(method).__name__} can only be fitted to a distribution")
 
 
 def require_method(name: str, method: Any) -> None:

@@ -121,7 +121,9 @@ def examine(criterion: Criterion, z: Array, tolerance: Array, accuracy: Array) -
         step += jnp.where(saddle, way, 0.0)
         quiet, converged = quiet & ~saddle, converged & ~saddle
 
-    slack = machine_epsilon() ** 0.75 + 10 * jnp.maximum(sums.noise, accuracy * (criterion.shape[1] > 1))
+    slack = machine_epsilon() ** 0.75 + 10 * jnp.maximum(
+        sums.noise, accuracy * (criterion.shape[1] > 1)
+    )
     gain, doubt = dot(push, step) / 2 / (1 - criterion.method.alpha), slack * sizes[0]
     if not symmetric:
         gain = objective = (jnp.nan_to_num(push / pull, nan=1.0) ** 2).sum()

@@ -14,7 +14,6 @@ from jaxgkm._numerics.precision import concrete
 from jaxgkm._numerics.quasi_random import replicates, spread
 from jaxgkm.distributions import Cells, Distribution
 from jaxgkm.methods.base import Fit, Method
-from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.criterion import Theta
 from jaxgkm.methods.population import fit_population, population_objective
 from jaxgkm.penalties import Penalty
@@ -109,10 +108,3 @@ class MEstimator(Method):
         if len(fits) == 1:
             return fits[0]
         return replace(fits[0], error=spread([fit.centers for fit in fits]))
-
-    def _require_fits_data(self) -> None:
-        raise NotImplementedError(f"{type(self).__name__} can only be fitted to a distribution")
-
-    def _fit_batch(self, batch: Batch) -> Fit:
-        self._require_fits_data()
-        raise AssertionError

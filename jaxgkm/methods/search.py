@@ -15,17 +15,21 @@ from jaxgkm.methods.criterion import Criterion
 from jaxgkm.methods.descent import Point, descend, extent, separation
 from jaxgkm.methods.grid import grid_starts
 from jaxgkm.methods.starts import Rows, rough_minima
+from jaxgkm.methods.symmetry import has_mirror_image
 
 # A boundary is tried beyond the atoms of these ranks in their distance from one.
 _HOPS = (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 19, 23, 31, 47, 63)
 
 
+def _has_grid(criterion: Criterion) -> bool:
+    return criterion.shape == (2, 1) and not criterion.method.trims
+
+
 def _starts(criterion: Criterion, key: PRNGKeyArray, init: Array | None) -> tuple[Array, Array]:
-    method = criterion.method
     if init is not None:
         return Rows(criterion).examine(init - criterion.origin).z[None], jnp.array(1)
-    if criterion.shape == (2, 1) and criterion.penalty is not None and not method.trims:
-        return grid_starts(criterion.clean, criterion.penalty, method.n_starts)
+    if criterion.penalty is not None and _has_grid(criterion):
+        return grid_starts(criterion.clean, criterion.penalty, criterion.method.n_starts)
     return rough_minima(criterion, key)
 
 
@@ -58,13 +62,17 @@ def _hop(criterion: Criterion, z: Array, rank: Array) -> tuple[Array, Bool[Array
     return criterion.with_centers(z, centers), jnp.abs(gap) < size * jnp.minimum(0.5, 50 * passed)
 
 
+def _blur(criterion: Criterion, point: Point) -> Float[Array, ""]:
+    """How far apart two finds of one minimum can be."""
+    rounding = machine_epsilon() ** 0.6 * jnp.abs(criterion.centers(point.z)).max()
+    return (1e-3 + 30 * point.noise) * criterion.clean.scale + rounding
+
+
 def _choose(criterion: Criterion, best: Point, found: Point) -> tuple[Point, Array, Array]:
     """The better of two minima; whether `found` is clearly better; and whether they tie."""
     gain, centers = best.objective - found.objective, criterion.centers(found.z)
     close = (jnp.abs(gain) <= found.doubt + best.doubt) & jnp.isfinite(found.objective)
-    blur = (1e-3 + 30 * found.noise) * criterion.clean.scale
-    blur += machine_epsilon() ** 0.6 * jnp.abs(centers).max()
-    same = separation(centers, criterion.centers(best.z)) <= blur
+    same = separation(centers, criterion.centers(best.z)) <= _blur(criterion, found)
     replace = jnp.where(close & (found.converged != best.converged), found.converged, gain > 0)
     # If an integral fails anywhere, nothing is known to be the best.
     better = jax.tree.map(partial(jnp.where, replace | failed(found.status)), found, best)
@@ -78,8 +86,8 @@ def search(
     method, (starts, count) = criterion.method, _starts(criterion, key, init)
     tol = jnp.asarray(machine_epsilon() ** 0.6 if method.tol is None else method.tol)
     crossings = criterion.clean.masses.size * (method.k - 1 + method.trims)
-    hopping = init is None and criterion.penalty is not None
-    hops = sum(rank < crossings for rank in _HOPS) if hopping else 0
+    searching = init is None and criterion.penalty is not None
+    hops = sum(rank < crossings for rank in _HOPS) if searching else 0
 
     def unfinished(state: tuple[Point, Array, Array]) -> Array:
         best, tied, index = state
@@ -102,4 +110,6 @@ def search(
 
     state = Point.unexamined(criterion, starts[0]), jnp.array(False), jnp.zeros_like(count)
     best, tied, _ = lax.while_loop(unfinished, attempt, state)
+    if searching and not _has_grid(criterion):
+        tied |= has_mirror_image(criterion.clean, criterion.centers(best.z), _blur(criterion, best))
     return best, tied

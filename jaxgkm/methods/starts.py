@@ -1,5 +1,6 @@
 """Starts for the search: many seeds, each taken by cheap steps to a minimum on weighted rows."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -39,7 +40,8 @@ class Rows:
 
     def __init__(self, criterion: Criterion) -> None:
         self.criterion, measure = criterion, criterion.clean
-        x, self.weights = cloud(measure)
+        # More centres have more minima, whose objectives are closer.
+        x, self.weights = cloud(measure, detail=min(math.ceil(criterion.method.k**2 / 9), 8))
         # Nearer than this, a row would hold a centre that a density does not.
         self.x, self.blur = x.T, measure.scale / 20 if measure.stacks else 0.0
 
@@ -167,6 +169,5 @@ def rough_minima(
     bound = found.objective[order[0]] + _MARGIN * found.deviation[order[0]]
     # Parameters other than centres have not moved yet, so their objectives say little.
     bound = bound if criterion.free == np.prod(criterion.shape) else np.finfo(bound.dtype).max
-    return jax.vmap(partial(_tidied, criterion))(found.z[order], found.spreads[order]), jnp.maximum(
-        (found.objective[order] <= bound).sum(), 1
-    )
+    starts = jax.vmap(partial(_tidied, criterion))(found.z[order], found.spreads[order])
+    return starts, jnp.maximum((found.objective[order] <= bound).sum(), 1)
