@@ -209,3 +209,12 @@ def test_a_new_model_of_the_same_form_compiles_nothing(compilations):
 def test_a_trimmed_fit_in_space_lowers_for_a_gpu_without_calling_the_host():
     traced = jax.jit(lambda F: gkm.fit(TRIMMED, F).centers).trace(spherical(3))
     assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_mean_just_inside_the_rim_of_a_face():
+    """The far mean lies on the boundary, at nearly the trimming radius from both centres."""
+    F = spherical(5, 0.2, 4.0, lambda loc: gkm.StudentT(5, loc))
+    method = gkm.GeneralizedKMeans(2, penalties.Tukey(3.0), alpha=0.1)
+    t = np.pad([[2.0322, 0.6702], [2.0322, -0.6702]], [(0, 0), (0, 3)])
+    x = F.sample(jax.random.key(0), 200_000).x
+    assert_allclose(gkm.objective(method, t, F), gkm.objective(method, t, x), 5e-3)

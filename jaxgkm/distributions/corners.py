@@ -16,7 +16,6 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgkm._numerics.precision import machine_epsilon
 
-
 # The ratio of a component's axes from which it counts as elongated.
 _ELONGATED = 6.0
 
@@ -72,12 +71,19 @@ def _each_pair(first: Array, second: Array) -> tuple[Array, Array]:
     return jnp.repeat(first, len(second), axis=0), jnp.tile(second, tiles)
 
 
-def _pierce(foot: Array, along: Array, metric: Array, squared_radius: Array) -> Array:
-    """Both points where each line, foot + s·along, meets a sphere about the origin."""
+def _pierce(
+    foot: Array, along: Array, metric: Array, squared_radius: Array, missing: bool = False
+) -> Array:
+    """Both points where each line, foot + s·along, meets a sphere about the origin.
+
+    With `missing`, their like on the lines that just miss it.
+    """
     pushed = _times(metric, along)
     length = _dot(along, pushed)
     foot = foot - along * (_dot(foot, pushed) / length)[:, None]
-    step = jnp.sqrt((squared_radius - _dot(foot, _times(metric, foot))) / length)[:, None] * along
+    room = squared_radius - _dot(foot, _times(metric, foot))
+    room = jnp.where(room > -squared_radius / 4, -room, np.nan) if missing else room
+    step = jnp.sqrt(room / length)[:, None] * along
     return jnp.concatenate([foot - step, foot + step])
 
 
@@ -146,11 +152,15 @@ def turning_points(view: View) -> Float[Array, " n"]:
     # A slice touches the rim of a face at the z for which (metric z)₁ = radius² · face₁.
     faces, spheres = _each_pair(view.faces, view.spheres)
     axis = jnp.broadcast_to(view.metric[:1], faces.shape)
-    rims = _pierce(*_edge(faces, axis, spheres**2 * faces[:, 0]), view.metric, spheres**2)
+    tangents = _edge(faces, axis, spheres**2 * faces[:, 0])
+    rims = _pierce(*tangents, view.metric, spheres**2)
+    # An axis that passes just inside a rim has no such slice, but a sharp bend in its place.
+    bends = _pierce(*tangents, view.metric, spheres**2, missing=True)
 
     d = jnp.concatenate([vertices, edges, rims])
     nearness = jnp.append(_dot(vertices, first), jnp.ones(len(edges) + len(rims)))
-    return jnp.where(view.holds(d, nearness), jnp.arctan2(d[:, 2], d[:, 1]), np.nan)
+    d = jnp.concatenate([jnp.where(view.holds(d, nearness)[:, None], d, np.nan), bends])
+    return jnp.arctan2(d[:, 2], d[:, 1])
 
 
 def pinched_slices(metric: Float[Array, "3 3"]) -> Float[Array, " 2"]:
