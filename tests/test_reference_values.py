@@ -89,6 +89,9 @@ def computed(case, method, F):
         case "if_er":
             formula = analytic.training_error_influence(method, F, x, group)
             return [gkm.influence(training_error(method), F, x, group=group), formula]
+        case "if2_ter" if F.dimension > 1 and F.weights[0] != 0.5:
+            # In space the second order has a formula only under F₀.
+            return [gkm.influence(error_on(F, method), F, x, 2)]
         case "if_ter" | "if2_ter":
             order = 1 if case["quantity"] == "if_ter" else 2
             formula = analytic.test_error_influence(method, F, x, order)

@@ -109,7 +109,7 @@ class Fan(NamedTuple):
             return rows, equal
         first = size * (jnp.asarray(np.cumsum((0, *BLOCKS)))[level] + index)
         azimuth, w = lax.dynamic_slice_in_dim(
-            jnp.array(_unbroken_rules(p, self.sides)), first, size, axis=1
+            jnp.asarray(_unbroken_rules(p, self.sides).copy()), first, size, axis=1
         )
         if len(ends):
             broken = _in_panels(index * size, size, level, ends, p, rough)
