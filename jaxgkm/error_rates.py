@@ -1,5 +1,6 @@
 """Error rates of a rule under a distribution whose mass belongs to groups."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -61,8 +62,7 @@ def error_rate(
     np.float64(0.1587)
     """
     require_distribution("F", F)
-    if match not in (None, "order", "best"):
-        raise ValueError(f'match must be "order" or "best", but is {match!r}')
+    match = as_match(match, F.dimension)
     if isinstance(rule, Fit) and rule.is_batch:
         return jax.vmap(lambda fit: error_rate(fit, F, match, return_error=return_error))(rule)
     if isinstance(rule, Fit):
@@ -77,15 +77,26 @@ def error_rate(
     checks.require_same_dimension(rule=rule.dimension, F=F.dimension)
 
     def compute() -> Array:
-        if F.dimension == 1:
-            return _error_on_line(rule, F, match=match or "order")
-        if isinstance(rule, Bayes):
+        if isinstance(rule, Bayes) and F.dimension > 1:
             return _checked(_bayes_rule_error(rule, F, F._scramble(), order=0), rule)
-        few = not isinstance(rule, NearestCenter) or len(rule.centers) <= 3
-        scramble = None if few or F.dimension <= 3 else current_scramble()
-        return _checked(_error_in_space(rule, F, scramble, match=match or "best"), rule)
+        error = error_of_cells(rule, F, match, current_scramble)
+        return error if F.dimension == 1 else _checked(error, rule)
 
     return with_error(compute, return_error)
+
+
+def as_match(match: Match | None, p: int) -> Match:
+    if match not in (None, "order", "best"):
+        raise ValueError(f'match must be "order" or "best", but is {match!r}')
+    return match or ("order" if p == 1 else "best")
+
+
+def error_of_cells(rule: Rule, F: Distribution, match: Match, scramble: Callable[[], Any]) -> Array:
+    """The error of a rule with flat boundaries. `scramble` is called if quasi-Monte Carlo is needed."""
+    if F.dimension == 1:
+        return _error_on_line(rule, F, match=match)
+    few = not isinstance(rule, NearestCenter) or len(rule.centers) <= 3
+    return _error_in_space(rule, F, None if few or F.dimension <= 3 else scramble(), match=match)
 
 
 @precise
@@ -132,7 +143,7 @@ def require_orderable(F: Distribution, clusters: int) -> None:
     if count != clusters:
         raise ValueError(
             f"{clusters} clusters cannot be matched in order with {count} groups (counted from"
-            ' 0); use as many groups, or match="best" in error_rate'
+            ' 0); use as many groups, or match="best"'
         )
 
 
@@ -158,7 +169,7 @@ def _count_groups(F: Distribution, clusters: int) -> int:
     return max(F.n_groups, clusters) if isinstance(F._uncontaminated, Sample) else F.n_groups
 
 
-def _best_groups(masses: Float[Array, "groups k"]) -> Int[Array, " k"]:
+def best_groups(masses: Float[Array, "groups k"]) -> Int[Array, " k"]:
     """The group of each cluster that leaves the least error, or −1 for a spare cluster."""
     from optax.assignment import hungarian_algorithm  # It is slow to import, and rarely needed.
 
@@ -177,7 +188,7 @@ def _error_on_line(rule: Rule, F: Distribution, *, match: Match) -> Array:
     count = F.n_groups if rule.names_groups else _count_groups(F, len(labels))
     masses = jnp.stack([F._measure(group).between(cutoffs) for group in range(count)])
     if not rule.names_groups:
-        labels = groups_in_order(F, len(labels)) if match == "order" else _best_groups(masses)
+        labels = groups_in_order(F, len(labels)) if match == "order" else best_groups(masses)
     return _guarded(misclassified(masses, labels), F, count, cutoffs, masses)
 
 
@@ -212,7 +223,7 @@ def _error_in_space(rule: Rule, F: Distribution, scramble: Array | None, *, matc
     elif match == "order":
         labels = groups_in_order(F, k)[jnp.argsort(jnp.argsort(cells.centers[:, 0]))]
     else:
-        labels = _best_groups(smooth + _atom_masses(rule, F._unperturbed, count, k))
+        labels = best_groups(smooth + _atom_masses(rule, F._unperturbed, count, k))
     masses = smooth + _atom_masses(rule, F, count, k)
     return _guarded(misclassified(masses, labels), F, count, cells.centers, masses)
 

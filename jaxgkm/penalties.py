@@ -32,6 +32,9 @@ class Penalty(eqx.Module):
 
     # Otherwise Ω may change fast or be singular near 0, and panels shrink towards each centre.
     piecewise_polynomial: ClassVar[bool] = False
+    # Whether Ω is known to be a power, and to be a parabola at 0. Each spares a fit to data work.
+    homogeneous: ClassVar[bool] = False
+    smooth_at_zero: ClassVar[bool] = False
 
     @abstractmethod
     def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
@@ -113,7 +116,7 @@ def _length(z: Array) -> Array:
 class Squared(Penalty):
     """Ω(r) = r², which gives k-means."""
 
-    piecewise_polynomial = True
+    piecewise_polynomial = homogeneous = smooth_at_zero = True
 
     def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
         return r**2
@@ -122,7 +125,7 @@ class Squared(Penalty):
 class Absolute(Penalty):
     """Ω(r) = r, which gives the papers' k-medoids: free centres, that is k-medians, not PAM."""
 
-    piecewise_polynomial = True
+    piecewise_polynomial = homogeneous = True
 
     def value(self, r: Float[Array, ""]) -> Float[Array, ""]:
         return r
@@ -132,6 +135,7 @@ class Power(Penalty):
     """Ω(r) = r^q for q > 0."""
 
     q: Float[ArrayLike, ""]
+    homogeneous = True
 
     def __init__(self, q: Float[ArrayLike, ""]) -> None:
         self.q = as_positive("q", q)
@@ -155,7 +159,7 @@ class Huber(Penalty):
     """
 
     delta: Float[ArrayLike, ""]
-    piecewise_polynomial = True
+    piecewise_polynomial = smooth_at_zero = True
 
     def __init__(self, delta: Float[ArrayLike, ""]) -> None:
         self.delta = as_positive("delta", delta)
@@ -173,6 +177,7 @@ class Cauchy(Penalty):
     """Ω(r) = log(1 + (r/c)²), whose pull on a centre fades with distance."""
 
     c: Float[ArrayLike, ""]
+    smooth_at_zero = True
 
     def __init__(self, c: Float[ArrayLike, ""]) -> None:
         self.c = as_positive("c", c)
@@ -185,7 +190,7 @@ class Tukey(Penalty):
     """The biweight: Ω(r) = c²/6 · (1 − (1 − (r/c)²)³) for r ≤ c, and flat beyond."""
 
     c: Float[ArrayLike, ""]
-    piecewise_polynomial = True
+    piecewise_polynomial = smooth_at_zero = True
 
     def __init__(self, c: Float[ArrayLike, ""]) -> None:
         self.c = as_positive("c", c)

@@ -1,7 +1,7 @@
 """Classification rules: nearest centre, cut-offs on the line, a half-space, and Bayes."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.checks import Parameter
+from jaxgkm._numerics.nearest import Targets, unit_for
 from jaxgkm._numerics.precision import compiled, concrete, is_traced, precise
 from jaxgkm._numerics.printing import Printable
+from jaxgkm._numerics.sorting import materialized, take_rows
+from jaxgkm._numerics.tiles import Tile, over_tiles
 from jaxgkm.distributions import Cells, Mixture, Normal, StudentT
 from jaxgkm.distributions.base import Distribution, require_distribution
 from jaxgkm.distributions.crossings import leading_groups
@@ -20,6 +23,9 @@ from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.regions import Groups
 
 __all__ = ["Bayes", "Cutoffs", "Linear", "NearestCenter", "Rule", "bayes_rule"]
+
+# Up to this many numbers in the centres, each comparison is written out.
+_FEW_COORDINATES = 32
 
 
 class Rule(Printable):
@@ -43,7 +49,8 @@ class Rule(Printable):
         raise NotImplementedError
 
     def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
-        return jax.vmap(self._cells(Measure()).index)(x)
+        """In space."""
+        raise NotImplementedError
 
     @precise
     def predict(self, x: Float[ArrayLike, "m *p"]) -> Int[Array, " m"]:
@@ -64,7 +71,44 @@ def midpoints(centers: Float[Array, "k *batch"]) -> Float[Array, "k-1 *batch"]:
 
 def interval_index(cutoffs: Float[Array, "c *batch"], x: Array) -> Int[Array, "..."]:
     """Which interval holds x."""
+    if cutoffs.ndim == 1 and len(cutoffs) > _FEW_COORDINATES:
+        return jnp.searchsorted(cutoffs, x).astype(np.int32)
     return sum(((x > cutoff).astype(np.int32) for cutoff in cutoffs), jnp.zeros(x.shape, np.int32))
+
+
+class Labeller(NamedTuple):
+    """Centres made ready to label a tile of rows; the first of equally near ones wins."""
+
+    targets: Targets
+    unit: Float[Array, ""]
+    intervals: tuple[Float[Array, " k-1"], Int[Array, " k"]] | None
+
+    @staticmethod
+    def of(centers: Float[Array, "k p"]) -> "Labeller":
+        centers = jax.lax.stop_gradient(centers)
+        if centers.shape[1] == 1:
+            return Labeller(Targets(centers), jnp.ones(()), materialized(_intervals(centers[:, 0])))
+        gaps = jnp.abs(centers[:, None] / 2 - centers[None] / 2).max(axis=2)
+        largest = jnp.abs(centers).max()
+        unit = unit_for(jnp.where(gaps > 0, gaps, jnp.maximum(largest, gaps.max())).min(), largest)
+        return Labeller(Targets.of(centers * unit), unit, None)
+
+    def __call__(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
+        centers, x = self.targets.centers, jax.lax.stop_gradient(x)
+        if self.intervals is not None:
+            return take_rows(self.intervals[1], interval_index(self.intervals[0], x[:, 0]))
+        if centers.size <= _FEW_COORDINATES:
+            return jax.vmap(Cells(centers).index)(x * self.unit)
+        return self.targets.labels(materialized(x * self.unit))
+
+
+def _intervals(centers: Float[Array, " k"]) -> tuple[Float[Array, " k-1"], Int[Array, " k"]]:
+    order = jnp.argsort(centers)
+    return midpoints(centers[order]), order.astype(np.int32)
+
+
+def _label_tile(shared: tuple[Labeller, Array], tile: Tile) -> tuple[None, Array]:
+    return None, shared[0](tile.of(shared[1]))
 
 
 class NearestCenter(Rule):
@@ -84,8 +128,11 @@ class NearestCenter(Rule):
         return Cells(self.centers)
 
     def _intervals(self) -> tuple[Float[Array, " c"], Int[Array, " c+1"]]:
-        order = jnp.argsort(self.centers[:, 0])
-        return midpoints(self.centers[order, 0]), order.astype(np.int32)
+        return _intervals(jnp.asarray(self.centers)[:, 0])
+
+    def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
+        shared = Labeller.of(jnp.asarray(self.centers)), x
+        return over_tiles(_label_tile, shared, len(x), sum(self.centers.shape))[1]
 
 
 class Cutoffs(Rule):

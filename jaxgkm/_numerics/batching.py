@@ -13,14 +13,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
-from jaxgkm._numerics.precision import ONE_CORE_EACH, eager_float64, transforming
+from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH, eager_float64, transforming
 
-_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 # Its threads start on first use and stay: new ones would double the time of a short batch.
-_HELPERS = ThreadPoolExecutor(_CORES, "jaxgkm")
+_HELPERS = ThreadPoolExecutor(CORES, "jaxgkm")
 
 
 def chunk_size(n: int, values: int = 2**16) -> int:
@@ -34,7 +35,7 @@ def chunk_size(n: int, values: int = 2**16) -> int:
 def share_out(count: int, size: int, most: int) -> list[slice]:
     """Cut `count` rows into tasks of up to `most` chunks, as many for each core."""
     chunks = math.ceil(count / size)
-    tasks = min(chunks, _CORES * math.ceil(chunks / most / _CORES))
+    tasks = min(chunks, CORES * math.ceil(chunks / most / CORES))
     ends = [size * (chunks * task // tasks) for task in range(tasks + 1)]
     return [slice(*pair) for pair in pairwise(ends)]
 
@@ -52,7 +53,7 @@ def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
                 # After an error or Ctrl-C, leave the other threads nothing to do.
                 list(pending)
 
-    helpers = [_HELPERS.submit(work) for _ in range(min(_CORES, len(items)) - 1)]
+    helpers = [_HELPERS.submit(work) for _ in range(min(CORES, len(items)) - 1)]
     try:
         work()
     finally:
@@ -63,23 +64,44 @@ def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
         helper.result()
 
 
+def each_sample(function: Callable[[Any, Any], PyTree], shared: PyTree, samples: PyTree) -> PyTree:
+    """`function(shared, sample)` along the leading axis. It has no derivative.
+
+    On the CPU samples take turns, under a caller's `vmap` too, so each loops only as long as it must.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.vmap(function, in_axes=(None, 0))(shared, samples)
+    one = partial(sequential_vmap(function), shared)
+    if len(jax.tree.leaves(samples)[0]) > 1:
+        return jax.lax.map(one, samples)
+    return jax.tree.map(lambda a: a[None], one(jax.tree.map(lambda a: a[0], samples)))
+
+
 def map_chunks(
-    kernel: Callable[[PyTree, Array], PyTree], shared: PyTree, rows: Any, size: int
+    kernel: Callable[[PyTree, PyTree], PyTree],
+    shared: PyTree,
+    rows: PyTree,
+    size: int,
+    of_samples: bool = False,
 ) -> PyTree:
     """Apply `kernel(shared, chunk)`, which keeps the leading axis, to `size` rows at a time."""
-    count = len(rows)
+    count = len(jax.tree.leaves(rows)[0])
     leaves, form = jax.tree.flatten(shared)
     if transforming():
         size = min(size, count)
-        padded = jnp.pad(rows, [(0, -count % size)] + [(0, 0)] * (rows.ndim - 1), mode="edge")
-        results = _nested_loop(leaves, padded, kernel, form, size)
+
+        def padded(a: Any) -> Array:
+            return jnp.pad(a, [(0, -count % size)] + [(0, 0)] * (a.ndim - 1), mode="edge")
+
+        results = _nested_loop(leaves, jax.tree.map(padded, rows), kernel, form, size)
         return jax.tree.map(lambda result: result[:count], results)
 
     wholes: list[PyTree] = []
-    allocating = threading.Lock()
+    allocating, loop = threading.Lock(), _samples_loop if of_samples else _outer_loop
 
     def run(start: int) -> None:
-        parts = _outer_loop(leaves, _aligned(rows[start : start + size], size), kernel, form, size)
+        chunk = jax.tree.map(lambda a: _aligned(a[start : start + size], size), rows)
+        parts = loop(leaves, chunk, kernel, form, size)
         with allocating:
             if not wholes:
                 wholes.append(
@@ -106,16 +128,20 @@ def _aligned(rows: np.ndarray, length: int) -> np.ndarray:
     return copy
 
 
-def _loop(leaves: list, rows: Array, kernel: Callable, form: PyTreeDef, size: int) -> PyTree:
-    function = partial(kernel, jax.tree.unflatten(form, leaves))
-    if len(rows) == size:
+def _loop(leaves: list, rows: PyTree, kernel: Callable, form: PyTreeDef, size: int) -> PyTree:
+    function, count = (
+        partial(kernel, jax.tree.unflatten(form, leaves)),
+        len(jax.tree.leaves(rows)[0]),
+    )
+    if count == size:
         return function(rows)
-    stacked = jax.lax.map(function, rows.reshape(-1, size, *rows.shape[1:]))
-    return jax.tree.map(lambda a: a.reshape(len(rows), *a.shape[2:]), stacked)
+    stacked = jax.lax.map(function, jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), rows))
+    return jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), stacked)
 
 
 _nested_loop = jax.jit(_loop, static_argnums=(2, 3, 4))
 _outer_loop = jax.jit(_loop, static_argnums=(2, 3, 4), compiler_options=ONE_CORE_EACH)
+_samples_loop = jax.jit(_loop, static_argnums=(2, 3, 4), compiler_options=FOR_ROWS)
 
 
 def in_float64(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -1,6 +1,8 @@
 """Reading users' input, with errors that name the argument, its value and the remedy."""
 
 import operator
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,6 +14,10 @@ from jaxgkm._numerics.precision import concrete, is_traced, working_dtype
 
 # One number that a module holds: a Python float, a NumPy or JAX array, or a tracer.
 Parameter: TypeAlias = Any
+
+_MEMORY = (
+    np.inf if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+)
 
 
 def as_real(name: str, value: Any) -> Any:
@@ -53,6 +59,13 @@ def require(name: str, value: Any, holds: Callable[[Any], Any], expected: str) -
 
 
 def finite(name: str, value: Any) -> Any:
+    # A large array gets no copy, unless it fails.
+    if (
+        isinstance(value, np.ndarray)
+        and value.size > 2**16
+        and np.isfinite([value.min(), value.max()]).all()
+    ):
+        return value
     return require(name, value, lambda v: abs(v) < np.inf, "finite (no NaN or infinity)")
 
 
@@ -121,6 +134,15 @@ def require_same_dimension(**dimensions: int) -> None:
     if len(set(dimensions.values())) > 1:
         each = ", ".join(f"{name} has p = {p}" for name, p in dimensions.items())
         raise ValueError(f"the dimensions must be equal, but {each}")
+
+
+def require_memory(what: str, size: float, remedy: str) -> None:
+    """Refuse work that needs more bytes than the machine has."""
+    if size > _MEMORY:
+        raise ValueError(
+            f"{what} would need about {size / 1e9:,.0f} GB of memory, but this machine has"
+            f" {_MEMORY / 1e9:,.0f} GB; {remedy}"
+        )
 
 
 def as_order(order: Any) -> int:

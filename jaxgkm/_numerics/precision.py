@@ -27,6 +27,11 @@ ONE_CORE_EACH = {
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
 FOR_QUADRATURE = QUICK_TO_COMPILE | ONE_CORE_EACH
+# For passes over rows. A sum that XLA does not split into a tree is fused with its terms.
+FOR_ROWS = ONE_CORE_EACH | {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = get_opaque_trace_state()

@@ -46,6 +46,15 @@ def argsort(x: Float[Array, "*batch n"]) -> Int[Array, "*batch n"]:
     )
 
 
+def lexical_order(points: Float[Array, "k p"], blur: Any = 0.0) -> Int[Array, " k"]:
+    """By the first coordinate in which two points differ by more than `blur`."""
+    gaps, p = points[:, None] - points[None], points.shape[1]
+    # The first deciding coordinate, with the sign of its gap in the last bit.
+    codes = 2 * jnp.arange(p, dtype=np.int32)[None, None] + (gaps > 0)
+    ranks = (jnp.where(jnp.abs(gaps) > blur, codes, 2 * p).min(axis=2) & 1).sum(axis=1)
+    return jnp.argsort(ranks)
+
+
 def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
     """Cumulative sums down the first axis. It has no derivative.
 

@@ -25,6 +25,7 @@ class Status(IntEnum):
     INVALID_PENALTY = 6
     INFINITE_MEAN = 7
     INACCURATE = 8
+    OUT_OF_RANGE = 9
 
     @property
     def message(self) -> str:
@@ -38,14 +39,16 @@ _MESSAGES = {
     Status.SINGULAR: "the objective is flat at its optimum (M is singular), so the centres are"
     " not determined",
     Status.NOT_FINITE: "the input, or a function of it, holds NaN or infinity",
-    Status.TOO_FEW_VALUES: "the data has fewer distinct values than k, not counting rows of"
-    " weight 0",
+    Status.TOO_FEW_VALUES: "the data has fewer distinct values than k, not counting rows that are"
+    " trimmed or have weight 0",
     Status.INVALID_PENALTY: "the penalty must be finite at 0, continuous and non-decreasing in r",
     Status.INFINITE_MEAN: "the penalty or integrand has no finite mean under this distribution,"
     " or tails too heavy to integrate; use one that grows more slowly",
     Status.INACCURATE: "the integrand jumps, kinks or oscillates where no break is named, so its"
     " integral would be wrong; name those places in `breaks`, a penalty's `kinks` or a method's"
     " `boundaries`",
+    Status.OUT_OF_RANGE: "some distances, or their penalties, are too large or too small for this"
+    " type of float; rescale the data, trim its extreme rows, or use float64",
 }
 
 

@@ -352,7 +352,8 @@ def _sample(F: Distribution, key: PRNGKeyArray, *, n: int) -> Sample:
     strata = [F._measure(group) for group in range(NO_GROUP, F.n_groups)]
     labels = jnp.arange(NO_GROUP, F.n_groups, dtype=np.int32)
     if F.dimension > 1:
-        x, groups = draw_in_space(strata, labels, key, (n, F.dimension))
+        pick, key = jax.random.split(key)
+        x, groups = draw_in_space(strata, labels, jax.random.uniform(pick, (n,)), key)
         return Sample(x, groups=groups, n_groups=F.n_groups)
     # The leading bits are the same in both precisions, so one key gives one sample.
     coarse, fine, other = jax.random.bits(key, (3, n), np.uint32)

@@ -54,6 +54,18 @@ def _blocks(strata: Sequence[Measure]) -> list[tuple[int, Array, Any]]:
     ]
 
 
+def _edges(blocks: list) -> Float[Array, " components+1"]:
+    """The components share out (0, 1) in order."""
+    widths = jnp.concatenate([weights for _, weights, _ in blocks])
+    edges = jnp.cumulative_sum(widths, include_initial=True)
+    return edges / edges[-1]
+
+
+def _closed(edges: Array) -> Array:
+    """u may round up to 1, and must not then pick a last component of weight 0."""
+    return jnp.where(edges < 1, edges, 2)
+
+
 def _in_turn(
     blocks: list, component: Array, x: Array, draws: Callable[[Any], Array | None]
 ) -> Array:
@@ -68,14 +80,17 @@ def _in_turn(
 
 
 def draw_in_space(
-    strata: Sequence[Measure], labels: Int[Array, " strata"], key: PRNGKeyArray, shape: tuple
+    strata: Sequence[Measure],
+    labels: Int[Array, " strata"],
+    u: Float[Array, " n"],
+    key: PRNGKeyArray,
 ) -> tuple[Float[Array, "n p"], Int[Array, " n"]]:
-    """As `draw`, in two dimensions or more."""
-    blocks, (pick, direction, length) = _blocks(strata), jax.random.split(key, 3)
-    weights = jnp.concatenate([weights for _, weights, _ in blocks])
-    component = jax.random.choice(pick, len(weights), shape[:1], p=weights / weights.sum())
-    normals = jax.random.normal(direction, shape)
+    """As `draw`, in two dimensions or more, where u only picks the component."""
+    blocks, (direction, length) = _blocks(strata), jax.random.split(key)
     centers = jnp.concatenate([getattr(law, "loc", law) for _, _, law in blocks])
+    component = _lookup(_closed(_edges(blocks)), u)(jnp.arange(len(centers)))
+    shape = len(u), centers.shape[1]
+    normals = jax.random.normal(direction, shape)
 
     def spread(law: Elliptical) -> Array:
         return law.colored(law.radial.lengthened(normals, length))
@@ -94,17 +109,14 @@ def draw(
 ) -> tuple[Float[Array, "*batch"], Int[Array, "*batch"]]:
     """Draws from the sum of the `strata`, and their strata's labels, from uniform u and v.
 
-    The components share out (0, 1) in order. The interval that holds u picks one, and the place
-    of u within it gives the draw, so one random number does both; only Student's t needs v.
+    The interval that holds u picks a component, and the place of u within it gives the draw, so
+    one random number does both; only Student's t needs v.
     Standardised draws are made in the type `standard`.
     """
     blocks = _blocks(strata)
-    widths = jnp.concatenate([weights for _, weights, _ in blocks])
-    edges = jnp.cumulative_sum(widths, include_initial=True)
-    edges = edges / edges[-1]
+    edges = _edges(blocks)
     middles, stretch = (edges[1:] + edges[:-1]) / 2, 2 / jnp.diff(edges)
-    # u may round up to 1, and must not then pick a last component of weight 0.
-    edges, middles, stretch = materialized((jnp.where(edges < 1, edges, 2), middles, stretch))
+    edges, middles, stretch = materialized((_closed(edges), middles, stretch))
     entry = _lookup(edges, u)
     signed = (u - entry(middles)) * entry(stretch)
     # Taken as a tail probability, the place keeps its digits where they matter.
@@ -137,5 +149,5 @@ def draw(
     def untabulated(law: Family) -> Array | None:
         return None if law.is_tabular else law._draw(tail, v)
 
-    x = _in_turn(blocks, entry(jnp.arange(len(widths))), x, untabulated)
+    x = _in_turn(blocks, entry(jnp.arange(len(middles))), x, untabulated)
     return x, entry(labels[per_component([index for index, _, _ in blocks])])

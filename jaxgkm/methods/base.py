@@ -1,17 +1,24 @@
 """What a method must provide, and what fitting one returns."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxgkm._numerics.precision import precise
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.keys import power_of_two
+from jaxgkm._numerics.precision import FOR_ROWS, compiled, is_traced, precise
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import Status
+from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
 from jaxgkm.distributions import Distribution
 from jaxgkm.methods.batch import Batch
+from jaxgkm.methods.summary import summary
 from jaxgkm.rules import NearestCenter
 
 # A fit's centres need no checks, which would be slow under tracing and would refuse a failed fit.
@@ -25,12 +32,15 @@ class Fit(Printable):
         centers: Sorted by first coordinate, unless `init` gave an order. NaN if the fit failed.
         objective: The mean penalty at these centres, over the mass that is kept. None for a method
             that has only an estimating equation.
-        labels: Each row's nearest centre for a sample, or −1 if the fit failed; otherwise None.
+        labels: For data, each row's nearest centre; or −1 if it is trimmed, or the fit failed.
         status: A `Status` code, 0 for success.
         radius: The distance beyond which points are trimmed; None without trimming.
         parameters: Those of a user's method other than its centres.
         error: A bound on the error of each coordinate of the centres if quasi-Monte Carlo was used,
             and otherwise None.
+        proven: For data, whether an exact solver has shown this to be the global optimum.
+        n_best: For data, how many of the search's starts led to this minimum.
+        n_iter: For data, the steps of the last run: with `init`, the only one.
     """
 
     centers: Float[Array, "*replicates k p"]
@@ -40,6 +50,9 @@ class Fit(Printable):
     radius: Float[Array, "*replicates"] | None = None
     parameters: dict[str, PyTree] | None = None
     error: Float[Array, "k p"] | None = None
+    proven: Bool[Array, "*replicates"] | None = None
+    n_best: Int[Array, "*replicates"] | None = None
+    n_iter: Int[Array, "*replicates"] | None = None
 
     @property
     def converged(self) -> Bool[Array, "*replicates"]:
@@ -57,10 +70,89 @@ class Fit(Printable):
 
     @precise
     def predict(self, x: Float[ArrayLike, "m *p"]) -> Int[Array, "*replicates m"]:
-        """The nearest centre to each point."""
+        """The nearest centre to each point, even one that would be trimmed."""
         if self.is_batch:
             return jax.vmap(lambda fit: fit.predict(x))(self)
         return self.rule.predict(x)
+
+    @precise
+    def distances(self, x: Float[ArrayLike, "m *p"]) -> Float[Array, "*replicates m k"]:
+        """From each point to each centre."""
+        checks.require_memory(
+            "the distances",
+            8 * np.size(x) // self.centers.shape[-1] * self.centers[..., 0].size,
+            "pass fewer points at a time",
+        )
+        if self.is_batch:
+            return jax.vmap(lambda fit: fit.distances(x))(self)
+        return _distances(self.centers, checks.as_locations("x", x, self.centers.shape[1]))
+
+    @precise
+    def is_trimmed(self, x: Float[ArrayLike, "m *p"]) -> Bool[Array, "*replicates m"]:
+        """Whether each point is beyond `radius` from every centre."""
+        if self.is_batch:
+            return jax.vmap(lambda fit: fit.is_trimmed(x))(self)
+        x = checks.as_locations("x", x, self.centers.shape[1])
+        # The row that set the radius must not fall outside it by rounding.
+        slack = 1 + 8 * np.finfo(self.centers.dtype).eps
+        radius = np.inf if self.radius is None else self.radius * slack
+        return _own_distances(self.centers, x, self.rule.predict(x)) > radius
+
+    def __str__(self) -> str:
+        return repr(self) if is_traced(self) else summary(self)
+
+
+def _lengths(x: Float[Array, "*batch p"], centers: Float[Array, "*batch p"]) -> Array:
+    """|x − centre|, scaled so that no square overflows."""
+    halves = x / 2 - centers / 2
+    size = power_of_two(jax.lax.stop_gradient(jnp.abs(halves).max(axis=-1)))
+    squares = ((halves / size[..., None]) ** 2).sum(axis=-1)
+    return 2 * size * jnp.where(squares == 0, 0.0, jnp.sqrt(jnp.where(squares == 0, 1.0, squares)))
+
+
+def _as_rows(x: Array, p: int) -> tuple[Float[Array, "m p"], tuple[int, ...]]:
+    return x.reshape(-1, p), x.shape[: x.ndim - (p > 1)]
+
+
+def _distances_of_tile(shared: tuple[Array, Array], tile: Tile) -> tuple[None, Array]:
+    x = tile.of(shared[1])
+    return None, jax.lax.map(lambda center: _lengths(x, center[None]), shared[0]).T
+
+
+@partial(compiled, options=FOR_ROWS)
+def _distances(centers: Float[Array, "k p"], x: Array) -> Float[Array, "*m k"]:
+    rows, shape = _as_rows(x, centers.shape[1])
+    table = over_tiles(_distances_of_tile, (centers, rows), len(rows), sum(centers.shape))[1]
+    return table.reshape(*shape, len(centers))
+
+
+@partial(compiled, options=FOR_ROWS)
+def _own_distances(centers: Float[Array, "k p"], x: Array, labels: Array) -> Float[Array, "*m"]:
+    rows, shape = _as_rows(x, centers.shape[1])
+    return _lengths(rows, centers[labels.ravel()]).reshape(shape)
+
+
+class Solver(eqx.Module):
+    """A method made ready for samples of one shape."""
+
+    @abstractmethod
+    def fit_batch(
+        self, batch: Batch, key: PRNGKeyArray, init: Float[Array, "R k p"] | None = None
+    ) -> Fit:
+        """It is called from compiled code."""
+
+    @abstractmethod
+    def chunk_size(self, n: int, p: int) -> int:
+        """How many samples a core should take at a time."""
+
+    def fit_sample(self, x: Any, weights: Any, key: PRNGKeyArray, init: Any) -> Fit:
+        return _batch_of_one(self, x, weights, key, init)
+
+
+@kernel
+def _batch_of_one(solver: Solver, x: Array, weights: Any, key: PRNGKeyArray, init: Any) -> Fit:
+    x, weights, init = jax.tree.map(lambda a: a[None], (x, weights, init))
+    return jax.tree.map(lambda leaf: leaf[0], solver.fit_batch(Batch(x, weights), key, init))
 
 
 class Method(eqx.Module):
@@ -76,17 +168,9 @@ class Method(eqx.Module):
         self, F: Distribution, key: PRNGKeyArray | None, init: Float[Array, "k p"] | None
     ) -> Fit: ...
 
-    def _require_fits_data(self) -> None:
-        """Raise, with the reason, if the method cannot be fitted to data."""
-        raise _only_distributions(self)
-
-    def _fit_batch(self, batch: Batch) -> Fit:
-        """Fit each sample in the batch. It is called from compiled code."""
-        raise _only_distributions(self)
-
-
-def _only_distributions(method: Method) -> NotImplementedError:
-    return NotImplementedError(f"{type(method).__name__} can only be fitted to a distribution")
+    def _solver(self, n: int, p: int, weights: Any = None) -> Solver:
+        """Raise, with the reason, if the method cannot be fitted to such data."""
+        raise NotImplementedError(f"{type(self).__name__} can only be fitted to a distribution")
 
 
 def require_method(name: str, method: Any) -> None:

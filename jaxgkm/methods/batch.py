@@ -1,6 +1,7 @@
 """A batch of samples, with the sorted form that every exact method on the line shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,8 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxgkm._numerics.batching import in_float64
+from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.sorting import argsort, materialized, prefix_sums, sort, take_rows
 
 
@@ -17,14 +20,24 @@ from jaxgkm._numerics.sorting import argsort, materialized, prefix_sums, sort, t
 class Batch:
     """R samples of n rows. Methods fitted to the same batch share its sort and its sums."""
 
-    x: Float[Array, "R n"]
+    x: Float[Array, "R n *p"]
     weights: Float[Array, "R n"] | None = None
 
     @cached_property
     def line(self) -> "Line":
-        """The sorted rows, which need x64 on."""
+        """On the line, the sorted rows, which need x64 on."""
         x, weights = jax.lax.stop_gradient((self.x, self.weights))
         return EqualLine(x) if weights is None else WeightedLine(x, weights)
+
+    def in_float64(self, function: Callable[..., PyTree], *columns: Array) -> PyTree:
+        """`function(self, *columns)` with x64 on, whatever the caller's precision.
+
+        In float32, prefix sums miss the best split of one large sample in six.
+        """
+        if working_dtype() == np.float64:
+            return function(self, *columns)
+        sealed = in_float64(lambda x, weights, *rest: function(Batch(x, weights), *rest))
+        return sealed(self.x, self.weights, *columns)
 
     def average(self, values: Float[Array, "R n"]) -> Float[Array, " R"]:
         if self.weights is None:
@@ -49,6 +62,8 @@ class Line(ABC):
     Sums are of values less their median, so that they do not cancel, and times `unit`, a power
     of 2 that keeps their squares in range.
     """
+
+    weights: Float[Array, "n R"] | None = None
 
     def __init__(self, values: Float[Array, "n R"], median: Float[Array, " R"]) -> None:
         self.values = values
@@ -129,13 +144,14 @@ class WeightedLine(Line):
         values, weights = _take(x.T, order), _take(weights.T, order)
         # Weights that were scaled or rounded must still find an exact half.
         self.slack = float(np.finfo(weights.dtype).eps + len(weights) ** 0.5 * 2.0**-50)
-        self.weights = weights.astype(np.float64) / weights.max(axis=0, keepdims=True)
-        self.masses = prefix_sums(self.weights), prefix_sums(self.weights[::-1])
+        self.weights = weights = weights.astype(np.float64) / weights.max(axis=0, keepdims=True)
+        self.masses = prefix_sums(weights), prefix_sums(weights[::-1])
         middle = _count_below(self.masses[0], self.masses[0][-1] / 2)
         super().__init__(values, _take(values, middle[None])[0])
 
     @cached_property
     def sides(self) -> tuple[Side, Side]:
+        assert self.weights is not None
         left = _side(self.standard, self.weights, self.masses[0])
         right = _side(-self.standard[::-1], self.weights[::-1], self.masses[1])
         return left, Side(*(column[::-1] for column in right))

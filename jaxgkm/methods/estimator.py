@@ -30,8 +30,8 @@ class MEstimator(Method):
         k: The number of centres.
         alpha: The share of the mass to trim: that farthest from its centre. The loss must then be
             one increasing function of that distance.
-        n_starts: The most starts that the search on a distribution refines.
-        max_iter: The most Newton steps from each start.
+        n_starts: The most starts that the search refines; by default 16.
+        max_iter: The most Newton steps from each start; by default 200.
         tol: The step, in scales of the narrowest component, at which a start has converged.
             The default is 4e-10 in float64.
     """
@@ -39,8 +39,8 @@ class MEstimator(Method):
     k: int = eqx.field(static=True)
     alpha: Float[ArrayLike, ""]
     trims: bool = eqx.field(static=True, repr=False)
-    n_starts: int = eqx.field(static=True)
-    max_iter: int = eqx.field(static=True)
+    n_starts: int | None = eqx.field(static=True)
+    max_iter: int | None = eqx.field(static=True)
     tol: Float[ArrayLike, ""] | None
 
     def __init__(
@@ -48,8 +48,8 @@ class MEstimator(Method):
         k: int,
         *,
         alpha: Float[ArrayLike, ""] = 0.0,
-        n_starts: int = 16,
-        max_iter: int = 200,
+        n_starts: int | None = None,
+        max_iter: int | None = None,
         tol: Float[ArrayLike, ""] | None = None,
     ) -> None:
         alpha = checks.as_number("alpha", alpha)
@@ -59,8 +59,8 @@ class MEstimator(Method):
             tol = checks.as_number("tol", tol)
             tol = checks.require("tol", tol, lambda t: t >= 0, "at least 0")
         self.k = checks.as_count("k", k, 1)
-        self.n_starts = checks.as_count("n_starts", n_starts, 1)
-        self.max_iter = checks.as_count("max_iter", max_iter, 0)
+        self.n_starts = None if n_starts is None else checks.as_count("n_starts", n_starts, 1)
+        self.max_iter = None if max_iter is None else checks.as_count("max_iter", max_iter, 0)
         self.tol = tol
 
     @abstractmethod
@@ -84,6 +84,14 @@ class MEstimator(Method):
         return type(self).loss is not MEstimator.loss
 
     @property
+    def _refined(self) -> int:
+        return self.n_starts or 16
+
+    @property
+    def _newton_steps(self) -> int:
+        return 200 if self.max_iter is None else self.max_iter
+
+    @property
     def _penalty(self) -> Penalty | None:
         """Ω, if the loss is Ω(distance to the nearest centre), which opens faster layouts."""
         return None
@@ -98,9 +106,6 @@ class MEstimator(Method):
         return population_objective(self._for(F), centers, F)
 
     def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:
-        if F._unperturbed.is_discrete:
-            self._require_fits_data()
-
         def compute() -> Fit:
             return fit_population(self._for(F), F, key, init)
 

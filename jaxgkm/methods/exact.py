@@ -5,33 +5,23 @@ rows, and prefix sums give the cost of every split at once.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxgkm._numerics.batching import in_float64
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.sorting import first_maximum, materialized
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm.methods.base import Fit
 from jaxgkm.methods.batch import Batch, Line, Side
-from jaxgkm.penalties import Absolute, Penalty, Squared
+from jaxgkm.penalties import Penalty, Squared
 from jaxgkm.rules import interval_index, midpoints
 
 # Splits this close count as tied, so that shifting or scaling the data picks the same one. The
 # first of them is taken, and it never parts equal values.
 _TIE = 2.0**-48
-
-
-class _Solution(NamedTuple):
-    centers: Float[Array, "R 2"]
-    anchors: Float[Array, "R anchors"]  # the rows that give the centres their derivatives
-    status: Int[Array, " R"]
 
 
 def _best_size(line: Line, gain: Callable[[Side], Array]) -> Int[Array, " R"]:
@@ -40,19 +30,19 @@ def _best_size(line: Line, gain: Callable[[Side], Array]) -> Int[Array, " R"]:
     return 1 + first_maximum(gain(left) + gain(right), _TIE)
 
 
-def _two_means(batch: Batch) -> tuple[Array, Array]:
+def _two_means(batch: Batch) -> Float[Array, "R 2"]:
     line = batch.line
     # Σ (x − mean)² is Σ x² less this gain.
     size = _best_size(line, lambda side: side.total**2 * (1 / side.mass))
-    anchors = line.at(jnp.concatenate([line.middles(size)[0], size[None] - 1])).T
     means, accurate = line.means(size)
 
     def mended() -> Array:
+        anchors = line.at(jnp.concatenate([line.middles(size)[0], size[None] - 1])).T
         rows = lax.stop_gradient((batch.x, batch.weights))
         return jnp.where(accurate[:, None], means.T, _means_from_rows(*rows, anchors))
 
     # One huge row spoils the sums, and must not cost the other cluster its precision.
-    return lax.cond(accurate.all(), lambda: means.T, mended), anchors
+    return lax.cond(accurate.all(), lambda: means.T, mended)
 
 
 def _means_from_rows(x: Array, weights: Array | None, anchors: Array) -> Float[Array, "R 2"]:
@@ -66,61 +56,29 @@ def _means_from_rows(x: Array, weights: Array | None, anchors: Array) -> Float[A
     return medians + jnp.stack([offset(~right, medians[:, :1]), offset(right, medians[:, 1:])], 1)
 
 
-def _two_medians(batch: Batch) -> tuple[Array, Array]:
+def _two_medians(batch: Batch) -> Float[Array, "R 2"]:
     line = batch.line
     # Σ |x − median| is the sum over the inner half less the sum over the outer half.
     size = _best_size(line, lambda side: side.outer - side.total)
     anchors = line.at(jnp.concatenate(line.middles(size))).T
-    return anchors[:, :2] / 2 + anchors[:, 2:] / 2, anchors
+    return anchors[:, :2] / 2 + anchors[:, 2:] / 2
 
 
-def _medians_from_rows(x: Array, _: Array | None, anchors: Array) -> Float[Array, "R 2"]:
-    """The anchors are both lower middle rows, then both upper ones."""
-    equal = x[:, None] == anchors[..., None]
-    middles = jnp.where(equal, x[:, None], 0.0).sum(axis=2) / equal.sum(axis=2).astype(x.dtype)
-    return middles[:, :2] / 2 + middles[:, 2:] / 2
-
-
-# Each penalty's solver, and a plain formula for its result, which is run only for derivatives.
-_SOLVERS = {Squared: (_two_means, _means_from_rows), Absolute: (_two_medians, _medians_from_rows)}
-
-
-def has_exact_solver(penalty: Penalty) -> bool:
-    return type(penalty) in _SOLVERS
-
-
-def _solve(solver: Callable[[Batch], tuple[Array, Array]], batch: Batch) -> _Solution:
-    centers, anchors = solver(batch)
-    line = batch.line
+def _solve(penalty: Penalty, batch: Batch) -> tuple[Float[Array, "R 2"], Int[Array, " R"]]:
+    centers, line = (_two_means if type(penalty) is Squared else _two_medians)(batch), batch.line
     status = first_status(
         (~line.is_finite, Status.NOT_FINITE),
         (line.values[0] == line.values[-1], Status.TOO_FEW_VALUES),
         (~jnp.isfinite(centers).all(axis=1), Status.NOT_FINITE),
     )
-    return _Solution(centers.astype(batch.x.dtype), anchors, status)
+    return centers.astype(batch.x.dtype), status
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(formula: Callable[..., Array], inputs: tuple, centers: Array) -> Array:
-    return centers
-
-
-@_differentiable.defjvp
-def _(formula: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    centers = _differentiable(formula, *primals)
-    return centers, jax.jvp(formula, primals[0], tangents[0])[1].astype(centers.dtype)
-
-
-def fit_exactly(penalty: Penalty, batch: Batch) -> Fit:
-    solver, formula = _SOLVERS[type(penalty)]
-    if working_dtype() == np.float64:
-        centers, anchors, status = _solve(solver, batch)
-    else:
-        # In float32, prefix sums miss the best split of one large sample in six.
-        solve = in_float64(lambda x, weights: _solve(solver, Batch(x, weights)))
-        centers, anchors, status = solve(batch.x, batch.weights)
+def fit_two_clusters(penalty: Penalty, batch: Batch) -> Fit:
+    """For r² or r. The result has no derivatives."""
+    centers, status = batch.in_float64(lambda batch: _solve(penalty, batch))
     bad = failed(status)[:, None]
-    centers = nan_where(bad, _differentiable(formula, (batch.x, batch.weights, anchors), centers))
+    centers = nan_where(bad, centers)
 
     # Labels and the objective belong to the centres as they are rounded.
     wide = centers.T[..., None].astype(working_dtype())
@@ -128,4 +86,6 @@ def fit_exactly(penalty: Penalty, batch: Batch) -> Fit:
     x = batch.x.astype(wide.dtype)
     labels = interval_index(cutoffs, x)
     objective = batch.average(penalty.loss(x - jnp.where(labels == 0, wide[0], wide[1])))
-    return Fit(centers[..., None], objective.astype(centers.dtype), labels - bad, status)
+    objective, ones = lax.stop_gradient(objective).astype(centers.dtype), jnp.ones_like(status)
+    fit = Fit(centers[..., None], objective, labels - bad, status)
+    return replace(fit, proven=status == 0, n_best=ones, n_iter=0 * ones)

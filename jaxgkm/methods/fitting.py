@@ -1,19 +1,23 @@
 """The verbs that apply a method: `fit`, `fit_batch` and `objective`."""
 
+import math
+from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.batching import chunk_size, map_chunks
-from jaxgkm._numerics.precision import precise, prepared, run_now
+from jaxgkm._numerics.batching import map_chunks
+from jaxgkm._numerics.precision import eager_float64, is_traced, precise, run_now
 from jaxgkm._numerics.status import report, report_batch
 from jaxgkm.distributions.base import Distribution, Sample, as_distribution
-from jaxgkm.methods.base import Fit, Method, require_method
+from jaxgkm.methods.base import Fit, Method, Solver, require_method
 from jaxgkm.methods.batch import Batch
 
-# A fit holds some 50 bytes for each row, and counts rows in 32 bits.
+# A fit counts rows in 32 bits.
 _MOST_ROWS = 200_000_000
 
 
@@ -27,7 +31,7 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
         method: What to fit.
         data: A distribution, a `Sample`, or an array or data frame of shape (n,) or (n, p).
         key: For the search's random starts; by default a fixed one.
-        init: Centres, (k, p), for one local run on a distribution instead of the search.
+        init: Centres, (k, p), for one local run instead of the search.
 
     >>> from jaxgkm import GeneralizedKMeans, Normal
     >>> fit(GeneralizedKMeans(2), Normal(0, 1)).centers.round(4)
@@ -37,35 +41,54 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
     array([0, 0, 0, 1, 1, 1], dtype=int32)
     """
     require_method("method", method)
+    require_room(
+        "data", np.shape(data.x) if isinstance(data, Sample) else getattr(data, "shape", ()), data
+    )
     F = as_distribution("data", data)
-    if init is not None:
-        init = _as_centers("init", init, method, F)
-        if F._unperturbed.is_discrete:
-            raise NotImplementedError("init is not supported on data, whose fit is exact")
-    if F._unperturbed.is_discrete:
-        _require_line("data", F.dimension)
+    init = None if init is None else _as_centers("init", init, method, F)
     if not isinstance(F, Sample):
         return method._fit_distribution(F, None if key is None else checks.as_key(key), init)
-    require_rows(len(F.x), method)
-    result = run_now(_fit_sample, prepared(method), F.x, F.weights)
+    solver = method._solver(len(F.x), F.dimension, F.weights)
+    result = run_now(type(solver).fit_sample, solver, F.x, F.weights, _as_key(key), init)
     report(result.status, "fit")
     return result
 
 
 @precise
-def fit_batch(method: Method, x: Any, key: PRNGKeyArray | None = None) -> Fit:
-    """Fit each of R samples, given as an array (R, n) or (R, n, 1), on every core.
+def fit_batch(
+    method: Method,
+    x: Any,
+    key: PRNGKeyArray | None = None,
+    init: Any = None,
+    *,
+    weights: Any = None,
+) -> Fit:
+    """Fit each of R samples, given as an array (R, n) or (R, n, p), on every core.
 
-    It equals `vmap(fit)`. A bad sample fails alone, with NaN centres and its own `status`.
+    It equals `vmap(fit)`, with one key for all. A bad sample fails alone, with NaN centres and its
+    own `status`.
+
+    Args:
+        init: Centres for all the samples, (k, p), or for each, (R, k, p).
+        weights: Frequencies for all the samples, (n,), or for each, (R, n).
     """
     require_method("method", method)
+    require_room("x", getattr(x, "shape", ()), x, axes=2)
     x = checks.as_points("x", x, axes=2)
-    _require_line("x", x[0, 0].size)
-    replicates, n = x.shape
-    require_rows(n, method)
-    # Each chunk is a call of its own here, so they are larger than a study's.
-    size = min(chunk_size(n, 2**17), 1 << (replicates - 1).bit_length())
-    result = map_chunks(_fit_samples, prepared(method), x, size)
+    (replicates, n), p = x.shape[:2], x[0, 0].size
+    if init is not None:
+        init = checks.finite("init", checks.as_real("init", init))
+        init = init[:, None] if p == 1 and init.ndim == 1 else init
+        init = _for_each("init", init, replicates, (method.k, p))
+    if weights is not None:
+        weights = checks.as_real("weights", weights)
+        weights = checks.require("weights", weights, lambda w: ~(w < 0), "non-negative")
+        weights = _for_each("weights", weights, replicates, (n,))
+    solver = method._solver(n, p, weights)
+    size = min(solver.chunk_size(n, p), 1 << (replicates - 1).bit_length())
+    result = map_chunks(
+        _fit_samples, (solver, _as_key(key)), (x, weights, init), size, of_samples=True
+    )
     report_batch(result.status)
     return result
 
@@ -81,9 +104,24 @@ def objective(method: Method, centers: Any, F: Distribution | Any) -> Float[Arra
     return method._objective(_as_centers("centers", centers, method, F), F)
 
 
-def _require_line(name: str, p: int) -> None:
-    if p > 1:
-        raise NotImplementedError(f"{name} has {p} columns, and data is only fitted on the line")
+def _as_key(key: Any) -> PRNGKeyArray:
+    if key is not None:
+        return checks.as_key(key)
+    with eager_float64():
+        return _default_key()
+
+
+@cache
+def _default_key() -> PRNGKeyArray:
+    return jax.random.key(0)
+
+
+def _for_each(name: str, value: Any, replicates: int, shape: tuple[int, ...]) -> Any:
+    if value.shape not in (shape, (replicates, *shape)):
+        raise ValueError(
+            f"{name} must have shape {shape} or {(replicates, *shape)}, but has shape {value.shape}"
+        )
+    return (jnp if is_traced(value) else np).broadcast_to(value, (replicates, *shape))
 
 
 def _as_centers(name: str, centers: Any, method: Method, F: Distribution) -> Any:
@@ -93,18 +131,23 @@ def _as_centers(name: str, centers: Any, method: Method, F: Distribution) -> Any
     return centers
 
 
-def require_rows(n: int, method: Method) -> None:
+def require_room(name: str, shape: tuple[int, ...], data: Any = None, axes: int = 1) -> None:
+    """Refuse samples that are too large, before anything reads them."""
+    if len(shape) < axes:
+        return
+    n, values = shape[axes - 1], math.prod(shape[axes - 1 :])
     if n > _MOST_ROWS:
-        raise ValueError(f"a sample may have at most {_MOST_ROWS:,} rows, but n is {n:,}")
-    if n < method.k:
-        raise ValueError(f"a sample of n = {n} rows has fewer distinct values than k = {method.k}")
+        raise ValueError(
+            f"a sample may have at most {_MOST_ROWS:,} rows, but n is {n:,}; fit a random part of it"
+        )
+    samples, dtype = math.prod(shape[: axes - 1]), getattr(getattr(data, "x", data), "dtype", None)
+    # The data and its labels; then two copies of the sample in hand, and its rows' results.
+    size = (4 if dtype == np.float32 else 8) * values * (samples + 2) + n * (4 * samples + 50)
+    checks.require_memory(
+        f"fitting {name} of shape {shape}", size, "fit a part of it, or use float32"
+    )
 
 
-def _fit_samples(method: Method, x: Array) -> Fit:
-    return method._fit_batch(Batch(x))
-
-
-@jax.jit
-def _fit_sample(method: Method, x: Array, weights: Array | None) -> Fit:
-    batch = Batch(x[None], None if weights is None else weights[None])
-    return jax.tree.map(lambda leaf: leaf[0], method._fit_batch(batch))
+def _fit_samples(shared: tuple[Solver, PRNGKeyArray], chunk: tuple) -> Fit:
+    (solver, key), (x, weights, init) = shared, chunk
+    return solver.fit_batch(Batch(x, weights), key, init)

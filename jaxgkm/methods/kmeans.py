@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.precision import concrete
+from jaxgkm._numerics.precision import concrete, machine_epsilon, prepared
 from jaxgkm.distributions import Cells, Distribution, Sample
-from jaxgkm.methods.base import Fit
-from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.criterion import Theta
 from jaxgkm.methods.estimator import MEstimator
-from jaxgkm.methods.exact import fit_exactly, has_exact_solver
+from jaxgkm.methods.solver import KMeansSolver, default_effort
 from jaxgkm.penalties import Custom, Penalty, Squared
 
 _SQUARED = Squared()
@@ -28,8 +28,14 @@ class GeneralizedKMeans(MEstimator):
         k: The number of clusters.
         penalty: Ω, from `jaxgkm.penalties` or any non-decreasing JAX function of r.
         alpha: The share of the mass to trim. The mean is then over the rest.
-        n_trimmed: For data, the number of rows to trim instead.
-        n_starts, max_iter, tol: As for `MEstimator`.
+        n_trimmed: For data, the number of rows to trim instead, or with weights their weight.
+        n_starts: On data, the search's random starts, which also set the rest of its effort. By
+            default there are 16 for each centre, and fewer for a large problem.
+        max_iter: On data, the most steps of a run; by default 1,000.
+        tol: On data, the step, in spreads of its cluster, below which a run stops once its labels
+            repeat; by default 4e-10 in float64 and 7e-5 in float32.
+
+    On a distribution, the last three are as for `MEstimator`.
     """
 
     penalty: Penalty
@@ -41,8 +47,8 @@ class GeneralizedKMeans(MEstimator):
         penalty: Penalty | Callable[[Array], Array] = _SQUARED,
         alpha: Float[ArrayLike, ""] = 0.0,
         n_trimmed: int | None = None,
-        n_starts: int = 16,
-        max_iter: int = 200,
+        n_starts: int | None = None,
+        max_iter: int | None = None,
         tol: Float[ArrayLike, ""] | None = None,
     ) -> None:
         super().__init__(k, alpha=alpha, n_starts=n_starts, max_iter=max_iter, tol=tol)
@@ -70,33 +76,62 @@ class GeneralizedKMeans(MEstimator):
     def _penalty(self) -> Penalty:
         return self.penalty
 
-    def _for(self, F: Distribution) -> MEstimator:
-        """With α as the share of whole rows, on a sample without weights."""
-        alpha = concrete(self.alpha)
-        if not isinstance(F, Sample) or F.weights is not None or alpha is None:
-            if self.n_trimmed:
+    def _trimming(self, n: int, weights: Any) -> tuple[Any, Any]:
+        """The share of the weight to trim, and the weight; one of them is 0."""
+        if weights is not None:
+            known = concrete(weights)
+            if (
+                self.n_trimmed
+                and known is not None
+                and (self.n_trimmed >= known.sum(axis=-1)).all()
+            ):
                 raise ValueError(
-                    "n_trimmed counts the rows of a sample without weights; give alpha"
+                    f"n_trimmed must be less than the total weight, but is {self.n_trimmed}"
                 )
+            return self.alpha, float(self.n_trimmed or 0)
+        alpha = concrete(self.alpha)
+        if alpha is None:
+            return 0.0, self.n_trimmed or jnp.floor(n * self.alpha * (1 + 2 * machine_epsilon()))
+        # α is the decimal that was typed, so 0.07 of 500 rows is 35.
+        return 0.0, float(self.n_trimmed or math.floor(Fraction(str(alpha)) * n))
+
+    def _for(self, F: Distribution) -> MEstimator:
+        """On a sample, with α as the share that is really trimmed."""
+        if not isinstance(F, Sample):
+            if self.n_trimmed:
+                raise ValueError("n_trimmed counts the rows of a sample; give alpha")
+            return self
+        if not (self.trims or self.n_trimmed):
             return self
         n = len(F.x)
-        # α is the decimal that was typed, so 0.07 of 500 rows is 35.
-        count = self.n_trimmed or math.floor(Fraction(str(alpha)) * n)
-        if count >= n:
-            raise ValueError(f"n_trimmed must be less than the {n} rows, but is {count}")
-        return GeneralizedKMeans(self.k, self.penalty, count / n)
+        alpha, count = self._trimming(n, F.weights)
+        if F.weights is None and (self.n_trimmed or 0) >= n:
+            raise ValueError(f"n_trimmed must be less than the {n} rows, but is {self.n_trimmed}")
+        total = n if F.weights is None else F.weights.sum()
+        return GeneralizedKMeans(self.k, self.penalty, alpha + count / total)
 
-    def _require_fits_data(self) -> None:
-        if self.trims or self.n_trimmed:
-            raise NotImplementedError("trimming (alpha, n_trimmed) is not supported on data")
-        if self.k != 2:
-            raise NotImplementedError(f"k is {self.k}, and only k = 2 can be fitted to data")
-        if not has_exact_solver(self.penalty):
-            raise NotImplementedError(
-                "data can only be fitted with penalties.Squared() or penalties.Absolute();"
-                " other penalties need a distribution with a density"
+    def _solver(self, n: int, p: int, weights: Any = None) -> KMeansSolver:
+        alpha, count = self._trimming(n, weights)
+        known = concrete(count) if weights is None else None
+        if n < self.k:
+            raise ValueError(
+                f"a sample of n = {n} rows has fewer distinct values than k = {self.k}"
             )
-
-    def _fit_batch(self, batch: Batch) -> Fit:
-        self._require_fits_data()
-        return fit_exactly(self.penalty, batch)
+        if known is not None and n - known < self.k:
+            raise ValueError(
+                f"trimming {int(known)} of {n} rows leaves fewer than k = {self.k};"
+                f" lower {'n_trimmed' if self.n_trimmed else 'alpha'}"
+            )
+        trims, effort = (
+            self.trims or bool(self.n_trimmed),
+            default_effort(n, p, self.k, self.n_starts),
+        )
+        checks.require_memory(
+            f"a search with k = {self.k:,} and {effort.starts:,} starts",
+            32 * self.k * (effort.runs + self.k * effort.kept),
+            "lower k or n_starts",
+        )
+        steps = np.int32(1000 if self.max_iter is None else min(self.max_iter, 2**31 - 1))
+        return prepared(
+            KMeansSolver(self.k, self.penalty, alpha, count, trims, effort, steps, self.tol)
+        )

@@ -15,17 +15,18 @@ from jaxgkm._numerics.precision import (
     prepared,
 )
 from jaxgkm._numerics.quasi_random import peek_scramble, with_error
+from jaxgkm._numerics.sorting import lexical_order
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.tuning import finer, full_accuracy
 from jaxgkm.methods.base import Fit
-from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.criterion import Criterion
 from jaxgkm.methods.descent import linearised
 from jaxgkm.methods.junctions import has_junction
 from jaxgkm.methods.search import search
-from jaxgkm.methods.starts import Rows
+from jaxgkm.methods.starts import start_at
+from jaxgkm.penalties import Absolute
 
 if TYPE_CHECKING:
     from jaxgkm.methods.estimator import MEstimator
@@ -85,27 +86,18 @@ def _find_optimum(
     scramble: Array | None,
 ) -> _Optimum:
     """The global optimum, without derivatives."""
-    criterion, no = Criterion(method, F, scramble), jnp.array(False)
+    criterion = Criterion(method, F, scramble)
     measure, penalty = criterion.clean, criterion.penalty
-    if F.is_discrete and penalty is not None:
-        exact = method._fit_batch(Batch(measure.atoms[None], measure.masses[None]))
-        z, stuck = exact.centers.ravel(), jnp.full(method.k, penalty.is_sharp)
-        return _Optimum(
-            z,
-            stuck,
-            no,
-            no,
-            jnp.zeros(()),
-            None,
-            _as_fit(criterion, z, exact.objective[0], exact.status[0]),
-        )
+    key = jax.random.key(0) if key is None else key
+    if F.is_discrete:
+        return _on_atoms(criterion, key, init)
 
-    best, tied = search(criterion, jax.random.key(0) if key is None else key, init)
+    best, tied = search(criterion, key, init)
     z, stuck, levels = best.z, best.stuck, best.levels
     if init is None and penalty is not None:
         # Coordinates that agree but for the search's error leave the order to the next one.
         blur = measure.scale * (1e-6 + 30 * best.noise)
-        order = _lexical_order(criterion.centers(z), blur)
+        order = lexical_order(criterion.centers(z), blur)
         z, stuck = criterion.with_centers(z, criterion.centers(z)[order]), stuck[order]
         levels = None if levels is None else levels[:, order]
 
@@ -121,10 +113,18 @@ def _find_optimum(
     return _Optimum(z, stuck, best.pinned, has_junction(criterion, z), best.noise, levels, fit)
 
 
-def _lexical_order(centers: Float[Array, "k p"], blur: Array) -> Int[Array, " k"]:
-    gaps = centers[:, None] - centers[None]
-    deciding = jnp.argmax(jnp.abs(gaps) > blur, axis=2, keepdims=True)
-    return jnp.argsort((jnp.take_along_axis(gaps, deciding, axis=2) > 0).sum(axis=(1, 2)))
+def _on_atoms(criterion: Criterion, key: PRNGKeyArray, init: Array | None) -> _Optimum:
+    """A law of point masses alone is a sample with weights."""
+    method, measure, no = criterion.method, criterion.clean, jnp.array(False)
+    solver = method._solver(len(measure.masses), criterion.shape[1], measure.masses)
+    found = solver.fit_sample(measure.atoms, measure.masses, key, init)
+    z = criterion.pack({"centers": found.centers}, found.radius)
+    stuck = jnp.full(method.k, method._penalty is not None and method._penalty.is_sharp)
+    if criterion.shape[1] > 1 or type(method._penalty) is not Absolute:
+        atoms = measure.atoms.reshape(len(measure.masses), 1, -1)
+        stuck &= (atoms == found.centers[None]).all(axis=2).any(axis=0)
+    fit = _as_fit(criterion, z, found.objective, found.status)
+    return _Optimum(z, stuck, jnp.array(method.trims), no, jnp.zeros(()), None, fit)
 
 
 def _too_few_values(criterion: Criterion) -> Bool[Array, ""]:
@@ -192,7 +192,7 @@ def _survey(
     criterion, pinned = Criterion(method, F, scramble), jnp.array(False)
     z = (centers - criterion.origin).ravel()
     if method.trims:
-        start = Rows(criterion).examine(criterion.centers(z)).z
+        start = start_at(criterion, criterion.centers(z))
         z, pinned, sums, _ = linearised(criterion, start, jnp.asarray(full_accuracy()))
     else:
         sums = criterion.smooth(z)

@@ -14,7 +14,7 @@ from jaxgkm._numerics.status import failed
 from jaxgkm.methods.criterion import Criterion
 from jaxgkm.methods.descent import Point, descend, extent, separation
 from jaxgkm.methods.grid import grid_starts
-from jaxgkm.methods.starts import Rows, rough_minima
+from jaxgkm.methods.starts import rough_minima, start_at
 from jaxgkm.methods.symmetry import has_mirror_image
 
 # A boundary is tried beyond the atoms of these ranks in their distance from one.
@@ -27,9 +27,9 @@ def _has_grid(criterion: Criterion) -> bool:
 
 def _starts(criterion: Criterion, key: PRNGKeyArray, init: Array | None) -> tuple[Array, Array]:
     if init is not None:
-        return Rows(criterion).examine(init - criterion.origin).z[None], jnp.array(1)
+        return start_at(criterion, init - criterion.origin)[None], jnp.array(1)
     if criterion.penalty is not None and _has_grid(criterion):
-        return grid_starts(criterion.clean, criterion.penalty, criterion.method.n_starts)
+        return grid_starts(criterion.clean, criterion.penalty, criterion.method._refined)
     return rough_minima(criterion, key)
 
 
@@ -102,7 +102,7 @@ def search(
                 criterion, best.z, jnp.array(_HOPS)[jnp.maximum(index - count, 0)]
             )
             start, wanted = jnp.where(wanted, start, hopped), wanted | possible
-        found = descend(criterion, start, tol, jnp.where(wanted, method.max_iter, -1), rival)
+        found = descend(criterion, start, tol, jnp.where(wanted, method._newton_steps, -1), rival)
         best, improved, ties = _choose(criterion, best, found)
         # After a hop that helps, hop again from there.
         index = jnp.where(improved & (index >= count), count, index + 1)

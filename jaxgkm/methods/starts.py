@@ -1,130 +1,114 @@
-"""Starts for the search: many seeds, each taken by cheap steps to a minimum on weighted rows."""
+"""Starts for Newton's method: the minima that the search finds on a cloud that stands for a law."""
 
 import math
-from functools import partial
-from typing import NamedTuple
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxgkm._numerics.keys import value_of
+from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import machine_epsilon
-from jaxgkm._numerics.sorting import argsort
+from jaxgkm._numerics.tiles import Tile
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.elliptical import dot
 from jaxgkm.methods.criterion import Criterion
+from jaxgkm.methods.multistart import Effort, multistart
+from jaxgkm.methods.reweighting import Landscape, Sums
+from jaxgkm.methods.rows import Rows
+from jaxgkm.methods.seeding import SAME, CenterSearch, Draws
+from jaxgkm.penalties import Absolute
 
 _SEEDS_PER_CENTER = 16
-_MOST_STEPS = 40
-# Seeds are drawn in proportion to these powers of the distance from those before. The low ones
-# suit bounded penalties and trimming, and the high ones find outliers that can hold a centre.
-_POWERS = (2.0, 1.0, 0.0, 3.0)
-# In spreads of a cluster: the step that ends a run, and the gap below which two minima are one.
-_STILL, _SAME = 0.004, 0.1
+_SHORT, _MOST_STEPS = 6, 40
 # Minima are refined if within this share of the losses' mean deviation of the best.
 _MARGIN = 0.15
 
 
-class _Rough(NamedTuple):
-    z: Float[Array, " z"]
-    objective: Float[Array, ""]
-    deviation: Float[Array, ""]
-    step: Float[Array, "k p"]
-    spreads: Float[Array, " k"]
+class _Cloud(Landscape):
+    """A criterion on such points. A user's method moves by its own score, and is seeded as r is."""
 
+    criterion: Criterion = eqx.field(static=True, kw_only=True)
 
-class Rows:
-    """A criterion on a cloud of points, which are laid out with the rows last."""
-
-    def __init__(self, criterion: Criterion) -> None:
-        self.criterion, measure = criterion, criterion.clean
+    @staticmethod
+    def of(criterion: Criterion) -> "_Cloud":
+        method, measure = criterion.method, criterion.clean
         # More centres have more minima, whose objectives are closer.
-        x, self.weights = cloud(measure, detail=min(math.ceil(criterion.method.k**2 / 9), 8))
+        x, weights = cloud(measure, detail=min(math.ceil(method.k**2 / 9), 8))
+        rows = Rows.of(x, weights, method.k)
+        trimmed = method.alpha * rows.total if method.trims else None
         # Nearer than this, a row would hold a centre that a density does not.
-        self.x, self.blur = x.T, measure.scale / 20 if measure.stacks else 0.0
+        blur = rows.unit * (measure.scale / 20 if measure.stacks else 0.0)
+        penalty = Absolute() if criterion.penalty is None else criterion.penalty
+        return _Cloud(rows, penalty, trimmed, blur, criterion=criterion)
 
-    def _distances(self, centers: Float[Array, "k p"]) -> Float[Array, "k n"]:
-        return jnp.sqrt(((self.x[None] - centers[..., None]) ** 2).sum(axis=1))
+    def _kept(self, centers: Array) -> tuple[Float[Array, " n"], Float[Array, " n"], Array]:
+        """Each row's squared distance and its share of the kept mass; and the square at the edge."""
+        rows, k = self.rows, len(centers)
+        trimming = self.trimming(centers, self.start(centers).point.edge)
+        keys = rows.part(Tile(0, rows.shape[0])).keys(Targets.of(centers))
+        weights = rows.weights if trimming is None else rows.weights * trimming.kept(trimming.keys)
+        edge = keys[0] if trimming is None else trimming.edge
+        return value_of(keys, k), weights / weights.sum(), value_of(edge, k)
 
-    def _kept(self, r: Float[Array, " n"]) -> tuple[Float[Array, " n"], Float[Array, ""]]:
-        """The weight of each row after trimming, and the radius."""
-        if not self.criterion.method.trims:
-            return self.weights, r[0]
-        order, share = argsort(r), 1 - self.criterion.method.alpha
-        edge = jnp.argmax(self.weights[order].cumsum() >= share * (1 - 1e-6))
-        radius = r[order[edge]]
-        inside, on = (jnp.where(test, self.weights, 0.0) for test in (r < radius, r == radius))
-        return inside + on * (share - inside.sum()) / on.sum(), jnp.maximum(radius, self.blur)
+    def _packed(self, centers: Array, squares: Array, weights: Array, edge: Array) -> Array:
+        distances = jnp.where(weights > 0, jnp.maximum(jnp.sqrt(squares), self.blur), 0.0)
+        unit, scale = self.rows.unit, dot(weights, distances) / weights.sum()
+        theta = self.criterion.method.initial(centers / unit, scale / unit)
+        return self.criterion.pack(theta, jnp.maximum(jnp.sqrt(edge), self.blur) / unit)
 
-    def examine(self, centers: Float[Array, "k p"]) -> _Rough:
-        """With the reweighted step, which for r² is Lloyd's."""
-        criterion, distances = self.criterion, self._distances(centers)
-        r = distances.min(axis=0)
-        weights, radius = self._kept(r)
-        members = jnp.where(distances == r[None], weights[None], 0.0)
-        blurred = jnp.maximum(r, self.blur)
-        spreads = (members * blurred[None]).sum(axis=1) / members.sum(axis=1)
-        theta = criterion.method.initial(centers, dot(weights, blurred) / weights.sum())
-        z = criterion.pack(theta, radius)
-        if criterion.penalty is None:
-            terms = criterion.terms(z, self.x.T)
-            terms = jnp.where((weights[:, None] > 0) & ~jnp.isnan(terms), terms, 0.0)
-            losses, scores = terms[:, 1], terms[:, 2 : 2 + centers.size].reshape(-1, *centers.shape)
-            pulls = weights[None] * jnp.linalg.norm(scores, axis=2).T
-            force = (weights[:, None, None] * scores).sum(axis=0)
-            stiffness = (pulls / jnp.maximum(distances, self.blur)).sum(axis=1)
-        else:
-            losses = jnp.where(weights > 0, criterion.penalty.loss(r), 0.0)
-            pulls = (
-                members
-                * jnp.where(weights > 0, criterion.penalty.slope(blurred) / blurred, 0.0)[None]
-            )
-            stiffness = pulls.sum(axis=1)
-            force = dot(pulls, self.x.T) - stiffness[:, None] * centers
-        objective = dot(weights, losses)
-        deviation = dot(weights, jnp.abs(losses - objective / weights.sum()))
-        step = jnp.where(stiffness[:, None] > 0, force / stiffness[:, None], 0.0)
-        return _Rough(z, objective, deviation, step, jnp.nan_to_num(spreads))
+    def parameters(self, centers: Float[Array, "k p"]) -> Float[Array, " z"]:
+        return self._packed(centers, *self._kept(centers))
 
-    def seed(self, uniforms: Float[Array, " k"], power: Array) -> Float[Array, "k p"]:
-        def add(nearest: Array, u: Array) -> tuple[Array, Array]:
-            chances = self.weights * jnp.where(
-                nearest < np.inf, nearest**power * (nearest > 0), 1.0
-            )
-            chances = jnp.nan_to_num(chances, posinf=0.0).cumsum()
-            center = self.x[:, jnp.argmax(chances > u * chances[-1])]
-            return jnp.minimum(nearest, self._distances(center[None])[0]), center
+    def _terms(self, rows: Rows, z: Array, weights: Array) -> Array:
+        x = rows.at(jnp.arange(rows.shape[0], dtype=np.int32)) / self.rows.unit
+        terms = self.criterion.terms(z, x)
+        return jnp.where((weights[:, None] > 0) & ~jnp.isnan(terms), terms, 0.0)
 
-        centers = lax.scan(add, jnp.full_like(self.weights, np.inf), uniforms)[1]
-        return centers[jnp.argsort(centers[:, 0])]
+    def deviation(self, centers: Float[Array, "k p"]) -> Float[Array, ""]:
+        """Of the losses, in the units of the objective."""
+        squares, weights, edge = self._kept(centers)
+        losses = self.losses(squares)
+        if self.criterion.penalty is None:
+            losses = self._terms(self.rows, self._packed(centers, squares, weights, edge), weights)[
+                :, 1
+            ]
+        return dot(weights, jnp.abs(losses - dot(weights, losses))) * self.rows.total
 
-    def minimum(self, centers: Float[Array, "k p"], known: Float[Array, "seeds k p"]) -> _Rough:
-        """Where a run ends; with an infinite objective if that is a `known` minimum."""
+    def sums(
+        self, part: Rows, centers: Array, anchors: Array, keys: Array, labels: Array, weights: Any
+    ) -> Sums:
+        sums = super().sums(part, centers, anchors, keys, labels, weights)
+        if self.criterion.penalty is not None:
+            return sums
+        weights, squares = (
+            jnp.where(labels < len(centers), weights, 0.0),
+            value_of(keys, len(centers)),
+        )
+        terms = self._terms(part, self._packed(centers, squares, weights, squares[0]), weights)
+        scores = terms[:, 2 : 2 + centers.size].reshape(-1, *centers.shape)
+        strengths = weights[None] * jnp.linalg.norm(scores, axis=2).T
+        distances = jnp.maximum(jnp.sqrt(jax.vmap(part.squares)(centers)), self.blur)
+        return sums._replace(
+            loss=dot(weights, terms[:, 1]),
+            force=(weights[:, None, None] * scores).sum(axis=0),
+            stiffness=(strengths / distances).sum(axis=1),
+            reach=strengths.sum(axis=1),
+        )
 
-        def is_known(point: _Rough) -> Array:
-            gaps = jnp.linalg.norm(
-                self.criterion.centers(point.z)[None, :, None] - known[:, None], axis=3
-            )
-            return (gaps.min(axis=2) <= _SAME * point.spreads[None]).all(axis=1).any()
+    @property
+    def width(self) -> int:
+        # A user's start depends on the mean distance of all the rows, so they make one tile.
+        return super().width if self.criterion.penalty is not None else 0
 
-        def iterate(state: tuple) -> tuple:
-            point, rate, steps, _ = state
-            trial = self.examine(self.criterion.centers(point.z) + rate * point.step)
-            better = (trial.objective <= point.objective) | (steps == 0)
-            point = jax.tree.map(lambda a, b: jnp.where(better, a, b), trial, point)
-            # A plain step overshoots for a steep penalty, and creeps along a flat valley.
-            rate = jnp.where(better, jnp.minimum(1.3 * rate, top_rate), rate / 3)
-            still = (rate * jnp.linalg.norm(point.step, axis=1) <= _STILL * point.spreads).all()
-            return point, rate, steps + 1, still | is_known(point) | (steps == _MOST_STEPS)
 
-        top_rate = 1.7 if self.criterion.method.has_loss else 1.0
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.examine, centers))
-        blank = blank._replace(z=self.criterion.with_centers(blank.z, centers))
-        state = blank, jnp.ones(()), jnp.array(0), jnp.array(False)
-        point = lax.while_loop(lambda state: ~state[3], iterate, state)[0]
-        return point._replace(objective=jnp.where(is_known(point), np.inf, point.objective))
+def start_at(criterion: Criterion, centers: Float[Array, "k p"]) -> Float[Array, " z"]:
+    """Those centres, with a start for the other parameters and the radius."""
+    landscape = _Cloud.of(criterion)
+    return landscape.parameters(centers * landscape.rows.unit)
 
 
 def _tidied(criterion: Criterion, z: Array, spreads: Array) -> Array:
@@ -144,7 +128,7 @@ def _tidied(criterion: Criterion, z: Array, spreads: Array) -> Array:
     _, extents, frame = jnp.linalg.svd(points - points[:1], full_matrices=False)
     frame = jnp.where((extents > machine_epsilon() ** 0.6 * extents[0])[:, None], frame, 0.0)
     inside = points[:1] + dot(dot(centers - points[:1], frame.T), frame)
-    close = (jnp.linalg.norm(centers - inside, axis=1) <= _SAME * spreads).all()
+    close = (jnp.linalg.norm(centers - inside, axis=1) <= SAME * spreads).all()
     return criterion.with_centers(z, jnp.where(close, inside, centers))
 
 
@@ -152,22 +136,24 @@ def rough_minima(
     criterion: Criterion, key: PRNGKeyArray
 ) -> tuple[Float[Array, "starts z"], Int[Array, ""]]:
     """The distinct minima that might be the best, best first; and how many there are."""
-    method, rows = criterion.method, Rows(criterion)
-    seeds = max(2 * method.n_starts, _SEEDS_PER_CENTER * method.k)
-
-    def run(known: Array, case: tuple[Array, Array]) -> tuple[Array, _Rough]:
-        i, uniforms = case
-        point = rows.minimum(rows.seed(uniforms, jnp.array(_POWERS)[i % len(_POWERS)]), known)
-        centers = jnp.where(point.objective < np.inf, criterion.centers(point.z), np.inf)
-        return known.at[i].set(centers), point
-
-    uniforms = jax.random.uniform(key, (seeds, method.k), np.float32)
-    _, found = lax.scan(
-        run, jnp.full((seeds, *criterion.shape), np.inf), (jnp.arange(seeds), uniforms)
-    )
-    order = jnp.argsort(found.objective)[: method.n_starts]
-    bound = found.objective[order[0]] + _MARGIN * found.deviation[order[0]]
+    method, landscape = criterion.method, _Cloud.of(criterion)
+    seeds = max(2 * method._refined, _SEEDS_PER_CENTER * method.k)
+    effort = Effort(seeds, _SHORT, method._refined, _MOST_STEPS)
+    draws = Draws.of(key, effort, landscape.rows.shape[0], method.k)
+    search = CenterSearch(landscape, method.k, draws, _MOST_STEPS, accelerated=method.has_loss)
+    pool = multistart(search, effort)
+    found, objectives = pool[jnp.argsort(pool.ranks)]
+    bound = objectives[0] + _MARGIN * landscape.deviation(found.centers[0])
     # Parameters other than centres have not moved yet, so their objectives say little.
     bound = bound if criterion.free == np.prod(criterion.shape) else np.finfo(bound.dtype).max
-    starts = jax.vmap(partial(_tidied, criterion))(found.z[order], found.spreads[order])
-    return starts, jnp.maximum((found.objective[order] <= bound).sum(), 1)
+    count = jnp.maximum((objectives <= bound).sum(), 1)
+
+    def finish(i: Array, starts: Array) -> Array:
+        order = jnp.argsort(found.centers[i, :, 0])
+        z = landscape.parameters(found.centers[i, order])
+        return starts.at[i].set(
+            _tidied(criterion, z, found.spreads[i, order] / landscape.rows.unit)
+        )
+
+    blank = jnp.zeros((effort.kept, criterion.free + method.trims))
+    return jax.lax.fori_loop(0, count, finish, blank), count

@@ -1,10 +1,10 @@
 """The compiled step of a study: draw a chunk of samples, fit every method, and score it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,32 +12,64 @@ from jax import lax
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxgkm._numerics.precision import ONE_CORE_EACH, prepared
+from jaxgkm._numerics.checks import point_shape
+from jaxgkm._numerics.precision import FOR_ROWS, prepared
 from jaxgkm._numerics.sorting import materialized
 from jaxgkm._numerics.staging import Staged
 from jaxgkm._numerics.status import failed, nan_where
-from jaxgkm.distributions import Sample
-from jaxgkm.distributions.drawing import draw, uniform
+from jaxgkm.distributions import Distribution, Sample
+from jaxgkm.distributions.drawing import draw, draw_in_space, uniform
 from jaxgkm.distributions.measure import Measure
-from jaxgkm.error_rates import groups_in_order, misclassified
-from jaxgkm.methods import Fit, Method
+from jaxgkm.error_rates import Match, best_groups, error_of_cells, groups_in_order, misclassified
+from jaxgkm.methods.base import Fit, Solver
 from jaxgkm.methods.batch import Batch
-from jaxgkm.rules import midpoints
+from jaxgkm.rules import Labeller, NearestCenter, midpoints
 from jaxgkm.simulation.scenario import Scenario, Source
 
 Statistic = Callable[[Fit, Sample], Array]
 
 BUILT_IN = ("training_error", "test_error")
-# One call runs up to this many chunks, which spreads the cost of calling and of fresh memory.
-MOST_CHUNKS = 16
 
 
-def stage(statistic: Statistic, name: str, n: int, k: int) -> Staged:
+class Design(NamedTuple):
+    """What is fixed when a scenario's step is compiled."""
+
+    n: int
+    size: int  # the replicates in a chunk
+    chunks: int  # the most chunks in one call
+    dtype: np.dtype
+    match: Match
+
+
+def stepper(
+    solvers: Sequence[Solver],
+    statistics: Mapping[str, Statistic],
+    scenario: Scenario,
+    key: PRNGKeyArray,
+    design: Design,
+) -> Callable[[range], np.ndarray]:
+    """Return a function from up to `design.chunks` chunks of replicates to their statistics."""
+    source, fits_float32 = scenario._source(design.n)
+    design = design if fits_float32 else design._replace(dtype=np.dtype(np.float64))
+    staged = [
+        [
+            _stage(statistic, name, solver, source.F, design.n)
+            for name, statistic in statistics.items()
+        ]
+        for solver in solvers
+    ]
+    # Flattened once, since a step takes only milliseconds.
+    leaves, form = jax.tree.flatten((solvers, prepared(staged), source, key))
+
+    def step(replicates: range) -> np.ndarray:
+        span = np.array([replicates.start, -(-len(replicates) // design.size)], np.uint32)
+        return np.asarray(_step(leaves, span, form, design))[..., : len(replicates)]
+
+    return step
+
+
+def _stage(statistic: Statistic, name: str, solver: Solver, F: Distribution, n: int) -> Staged:
     """Trace a user's statistic on the fit and the sample of one replicate."""
-
-    def blank() -> tuple[Fit, Sample]:
-        x, labels = jnp.zeros(n), jnp.zeros(n, np.int32)
-        return Fit(x[:k, None], x[0], labels, labels[0]), Sample(x, groups=labels, n_groups=k)
 
     def one_number(fit: Fit, sample: Sample) -> Array:
         value = jnp.asarray(statistic(fit, sample), np.float64)
@@ -45,121 +77,129 @@ def stage(statistic: Statistic, name: str, n: int, k: int) -> Staged:
             raise ValueError(f"statistic {name!r} must be one number, not shape {value.shape}")
         return value.reshape(())
 
-    return Staged(one_number, *jax.eval_shape(blank), owner=statistic)
+    x = jax.ShapeDtypeStruct((n, *point_shape(F.dimension)), np.float64)
+    return Staged(one_number, *_blank.eval_shape(solver, x, F.n_groups), owner=statistic)
 
 
-def stepper(
-    methods: Sequence[Method],
-    statistics: Sequence[Staged],
-    scenario: Scenario,
-    n: int,
-    key: PRNGKeyArray,
-    size: int,
-    dtype: np.dtype,
-) -> Callable[[range], np.ndarray]:
-    """Return a function from up to `MOST_CHUNKS` chunks of replicates to their statistics."""
-    source, fits_float32 = scenario._source(n, max(method.k for method in methods))
-    dtype = dtype if fits_float32 else np.dtype(np.float64)
-    # Flattened once, since a step takes only milliseconds.
-    leaves, form = jax.tree.flatten((prepared((methods, statistics)), source, key))
-
-    def step(replicates: range) -> np.ndarray:
-        span = np.array([replicates.start, -(-len(replicates) // size)], np.uint32)
-        return np.asarray(_step(leaves, span, form, n, size, dtype))[..., : len(replicates)]
-
-    return step
+@partial(jax.jit, static_argnums=2)
+def _blank(solver: Solver, x: Array, n_groups: int) -> tuple[Fit, Sample]:
+    fit = solver.fit_sample(x, None, jax.random.key(0), None)
+    return fit, Sample(x, groups=fit.labels, n_groups=n_groups)
 
 
 class _Plan(NamedTuple):
     """What every chunk of a scenario shares. Positions are measured from `origin`."""
 
-    origin: Float[Array, ""]
+    origin: Float[Array, "*p"]
     strata: list[Measure]  # each group, and then the outliers
-    clusters: Int[Array, " strata"]  # the cluster that each stratum's rows should join
-    groups: Int[Array, " k"]  # the group of each cluster
+    places: Int[Array, " strata"]  # the place of each stratum's group among the groups
+    groups: Int[Array, " groups"]  # the group in each place: from left to right, if order matters
     starts: Float[Array, " n"]  # each row's slice of the strata
     widths: Float[Array, " n"]
-    test: list[Measure]
-    test_groups: Int[Array, " k"]
+    test: list[Measure] | None  # on the line, each group, if order matters
+    test_groups: Int[Array, " groups"] | None
 
 
-def _plan(source: Source, n: int) -> _Plan:
-    k = len(source.shares) - 1
-    origin, strata = source.strata()
-    groups = groups_in_order(source.F, k)
-    clusters = jnp.argsort(groups).astype(np.int32)
-    test = [source.test._measure(group).shifted(-origin) for group in range(k)]
-    return _Plan(
-        origin,
-        strata,
-        jnp.append(clusters, clusters[source.group]),
-        groups,
-        *source.slices(n),
-        test,
-        groups_in_order(source.test, k),
-    )
+def _plan(source: Source, design: Design) -> _Plan:
+    count, (origin, strata) = source.F.n_groups, source.strata()
+    ordered, test, test_groups = design.match == "order", None, None
+    groups = groups_in_order(source.F, count) if ordered else jnp.arange(count)
+    places = jnp.argsort(groups).astype(np.int32)
+    if ordered and source.F.dimension == 1:
+        test = [source.test._measure(group).shifted(-origin) for group in range(count)]
+        test_groups = groups_in_order(source.test, count)
+    places = jnp.append(places, places[source.group])
+    return _Plan(origin, strata, places, groups, *source.slices(design.n), test, test_groups)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5), compiler_options=ONE_CORE_EACH)
+@partial(jax.jit, static_argnums=(2, 3), compiler_options=FOR_ROWS)
 def _step(
-    leaves: list, span: Array, form: PyTreeDef, n: int, size: int, dtype: np.dtype
+    leaves: list, span: Array, form: PyTreeDef, design: Design
 ) -> Float[Array, "methods statistics replicates"]:
-    (methods, statistics), source, key = jax.tree.unflatten(form, leaves)
-    plan = materialized(_plan(source, n))
-    keys = jax.random.split(key)
-    first, chunks = span
+    solvers, statistics, source, key = jax.tree.unflatten(form, leaves)
+    plan, keys = materialized(_plan(source, design)), jax.random.split(key, 3)
+    (first, chunks), size = span, design.size
 
     def run(chunk: Array, results: Array) -> Array:
         replicates = first + chunk * size + jnp.arange(size, dtype=np.uint32)
-        x, clusters = _draw(plan, keys, replicates, dtype)
-        batch = Batch(x)
-        fits = [method._fit_batch(batch) for method in methods]
-        scores = jnp.stack([_score(fit, x, clusters, plan, statistics) for fit in fits])
-        return lax.dynamic_update_slice_in_dim(results, scores, chunk * size, axis=2)
+        x, places = _draw(plan, keys, replicates, design.dtype)
+        batch, scores = Batch(x), []
+        for solver, own in zip(solvers, statistics, strict=True):
+            fit = solver.fit_batch(batch, keys[2])
+            training = _training_errors(fit, x, places, len(plan.groups), design.match)
+            test = _test_errors(fit, replicates, plan, source.test, design.match)
+            values = jnp.stack([training, test, *_users(own, fit, x, places, plan)])
+            scores.append(nan_where(failed(fit.status)[None], values))
+        return lax.dynamic_update_slice_in_dim(results, jnp.stack(scores), chunk * size, axis=2)
 
-    results = jnp.zeros((len(methods), len(BUILT_IN) + len(statistics), MOST_CHUNKS * size))
+    results = jnp.zeros((len(solvers), len(BUILT_IN) + len(statistics[0]), design.chunks * size))
     return lax.fori_loop(np.uint32(0), chunks, run, results)
 
 
 def _draw(
     plan: _Plan, keys: PRNGKeyArray, replicates: Array, dtype: np.dtype
-) -> tuple[Float[Array, "R n"], Int[Array, "R n"]]:
-    """Each replicate's rows, and the cluster that each row should join."""
+) -> tuple[Float[Array, "R n *p"], Int[Array, "R n"]]:
+    """Each replicate's rows, and the place of each row's group."""
     n = len(plan.starts)
+    first, second = (jax.vmap(partial(jax.random.fold_in, key))(replicates) for key in keys[:2])
 
-    def uniforms(key: PRNGKeyArray) -> Array:
+    def uniforms(keys: PRNGKeyArray) -> Array:
         # A 64-bit word costs no more than a 32-bit one, so each serves two rows.
-        def words(replicate: Array) -> Array:
-            return jax.random.bits(jax.random.fold_in(key, replicate), (-(-n // 2),), np.uint64)
-
-        halves = lax.bitcast_convert_type(jax.vmap(words)(replicates), np.uint32)
+        words = jax.vmap(lambda key: jax.random.bits(key, (-(-n // 2),), np.uint64))(keys)
+        halves = lax.bitcast_convert_type(words, np.uint32)
         return uniform(materialized(halves).reshape(len(replicates), -1)[:, :n])
 
-    u = plan.starts[None] + plan.widths[None] * uniforms(keys[0])
-    x, clusters = draw(plan.strata, plan.clusters, u, uniforms(keys[1]), np.float32)
-    return materialized((x.astype(dtype), clusters))
+    u = plan.starts[None] + plan.widths[None] * uniforms(first)
+    if plan.origin.ndim:
+        x, places = jax.vmap(partial(draw_in_space, plan.strata, plan.places))(u, second)
+    else:
+        x, places = draw(plan.strata, plan.places, u, uniforms(second), np.float32)
+    return materialized((x.astype(dtype), places))
 
 
-def _score(
-    fit: Fit, x: Array, clusters: Array, plan: _Plan, statistics: list[Staged]
-) -> Float[Array, "statistics R"]:
-    def test_error(centers: Array) -> Array:
-        cutoffs = midpoints(centers[:, 0].astype(np.float64))
-        masses = jnp.stack([group.between(cutoffs) for group in plan.test])
+def _training_errors(fit: Fit, x: Array, places: Array, groups: int, match: Match) -> Array:
+    labels, (n, k) = fit.labels, (x.shape[1], fit.centers.shape[1])
+    if fit.radius is not None:
+        # A trimmed row is scored by the cluster that it would join.
+        wide = fit.centers.astype(np.float64), x.reshape(len(x), n, -1).astype(np.float64)
+        labels = lax.map(lambda pair: Labeller.of(pair[0])(pair[1]), wide)
+    # Floats are summed faster than integers, and float32 counts exactly up to 2²⁴.
+    counter = np.float32 if n <= 2**24 else np.float64
+    if match == "order":
+        return jnp.asarray(labels != places).astype(counter).sum(axis=1).astype(np.float64) / n
+    cells = (places * k + labels)[:, None] == jnp.arange(groups * k, dtype=np.int32)[None, :, None]
+    counts = cells.astype(counter).sum(axis=2).astype(np.float64).reshape(-1, groups, k)
+    return jax.vmap(lambda table: misclassified(table, best_groups(table)))(counts) / n
+
+
+def _test_errors(
+    fit: Fit, replicates: Array, plan: _Plan, test: Distribution, match: Match
+) -> Array:
+    def in_order(centers: Array) -> Array:
+        assert plan.test is not None
+        masses = jnp.stack([group.between(midpoints(centers[:, 0])) for group in plan.test])
         return misclassified(masses, plan.test_groups)
 
-    def users(fit: Fit, x: Array, clusters: Array) -> list[Array]:
-        fit = eqx.tree_at(lambda fit: fit.centers, fit, fit.centers + plan.origin)
-        sample = Sample(x + plan.origin, groups=plan.groups[clusters], n_groups=len(plan.groups))
+    def in_general(case: tuple[Array, Array]) -> Array:
+        # Any error of quasi-Monte Carlo differs between replicates, and so is in the study's.
+        rule = NearestCenter(case[0] + plan.origin.reshape(1, -1))
+        return error_of_cells(rule, test, match, lambda: case[1].astype(np.int32))
+
+    centers = fit.centers.astype(np.float64)
+    if plan.test is not None:
+        return jax.vmap(in_order)(centers)
+    closed_form = centers.shape[1] <= 2 or centers.shape[2] == 1
+    return (jax.vmap(in_general) if closed_form else partial(lax.map, in_general))(
+        (centers, replicates)
+    )
+
+
+def _users(statistics: list[Staged], fit: Fit, x: Array, places: Array, plan: _Plan) -> list[Array]:
+    def one(fit: Fit, x: Array, places: Array) -> list[Array]:
+        fit = replace(fit, centers=fit.centers + plan.origin.reshape(1, -1))
+        sample = Sample(
+            x + plan.origin[None], groups=plan.groups[places], n_groups=len(plan.groups)
+        )
         return [statistic(fit, sample) for statistic in statistics]
 
-    n = x.shape[1]
-    # Floats are summed faster than integers, and float32 counts exactly up to 2²⁴.
-    wrong = (
-        jnp.asarray(fit.labels != clusters)
-        .astype(np.float32 if n <= 2**24 else np.float64)
-        .sum(axis=1)
-    )
-    built_in = [wrong.astype(np.float64) / n, jax.vmap(test_error)(fit.centers)]
-    values = jnp.stack(built_in + jax.vmap(users)(fit, x, clusters))
-    return nan_where(failed(fit.status)[None], values)
+    return jax.vmap(one)(fit, x, places)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from tqdm.auto import tqdm
 
 from jaxgkm._numerics import batching, checks
 from jaxgkm._numerics.precision import eager_float64, is_traced
+from jaxgkm.error_rates import Match, as_match, require_orderable
 from jaxgkm.methods.base import Method, require_method
-from jaxgkm.methods.fitting import require_rows
+from jaxgkm.methods.fitting import require_room
 from jaxgkm.simulation import engine
 from jaxgkm.simulation.moments import Moments
 from jaxgkm.simulation.scenario import Scenario
@@ -22,6 +24,7 @@ from jaxgkm.simulation.study import Study
 _BLOCK = 2**16
 # A replicate's number seeds it, and JAX folds 32 bits into a key.
 _MOST_REPLICATES = 2**32 - _BLOCK
+_MOST_CHUNKS = 16
 
 
 def simulate(
@@ -34,6 +37,7 @@ def simulate(
     progress: bool | None = None,
     *,
     statistics: Mapping[str, engine.Statistic] | None = None,
+    match: Match | None = None,
     keep_values: bool = False,
     chunk_size: int | None = None,
 ) -> Study:
@@ -52,16 +56,16 @@ def simulate(
         progress: Whether to show a progress bar. By default it appears after five seconds.
         statistics: JAX functions (fit, sample) ↦ one number, by name, to report besides
             `training_error` and `test_error`.
+        match: How clusters are paired with groups, as for `error_rate`.
         keep_values: Keep each replicate's statistics, in `Study.values`.
         chunk_size: The replicates in each compiled step. It changes no number.
     """
     n, replicates = checks.as_count("n", n, 1), checks.as_count("replicates", replicates, 1)
     statistics = dict(statistics or {})
-    k = _check_study(methods, scenarios, statistics, n, replicates)
+    _check_study(methods, scenarios, statistics, n, replicates)
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, but is {np.dtype(dtype)}")
-    size = batching.chunk_size(n) if chunk_size is None else chunk_size
-    size = min(checks.as_count("chunk_size", size, 1), _BLOCK)
+    size = None if chunk_size is None else min(checks.as_count("chunk_size", chunk_size, 1), _BLOCK)
     names = (*engine.BUILT_IN, *statistics)
     shape = len(methods), len(names)
     values = np.empty((len(scenarios), *shape, replicates)) if keep_values else None
@@ -77,16 +81,17 @@ def simulate(
     )
     with eager_float64(), bar:
         key = checks.as_key(key)
-        staged = [engine.stage(statistic, name, n, k) for name, statistic in statistics.items()]
         # Preparing them all first finds a bad scenario before any time is spent.
         steps = [
-            engine.stepper(list(methods.values()), staged, scenario, n, key, size, np.dtype(dtype))
+            _prepare(
+                list(methods.values()), statistics, scenario, key, n, size, np.dtype(dtype), match
+            )
             for scenario in scenarios.values()
         ]
-        for row, step in enumerate(steps):
+        for row, (step, design) in enumerate(steps):
             for start in range(0, replicates, _BLOCK):
                 block = np.empty((*shape, min(_BLOCK, replicates - start)))
-                _fill(block, step, start, size, bar)
+                _fill(block, step, start, design, bar)
                 means[row].add(block)
                 differences[row].add(block[first] - block[second])
                 if values is not None:
@@ -110,8 +115,8 @@ def _check_study(
     statistics: Mapping[str, engine.Statistic],
     n: int,
     replicates: int,
-) -> int:
-    """Raise for a study that cannot run; otherwise return its number of clusters."""
+) -> None:
+    """Raise for a study that cannot run."""
     for name, named in ("methods", methods), ("scenarios", scenarios):
         if not isinstance(named, Mapping) or not named:
             raise ValueError(f"{name} must be a dict from names to {name}, with at least one")
@@ -122,19 +127,42 @@ def _check_study(
             )
     for label, method in methods.items():
         require_method(f"methods[{label!r}]", method)
-        method._require_fits_data()
-        require_rows(n, method)
     if is_traced((list(methods.values()), list(scenarios.values()))):
         raise ValueError("simulate runs its own loop, so it cannot be under jit, vmap or grad")
     if taken := set(statistics) & set(engine.BUILT_IN):
         raise ValueError(f"statistic {taken.pop()!r} is built in; give yours another name")
     if replicates > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES}, but is {replicates}")
-    return max(method.k for method in methods.values())
+
+
+def _prepare(
+    methods: list[Method],
+    statistics: Mapping[str, engine.Statistic],
+    scenario: Scenario,
+    key: PRNGKeyArray,
+    n: int,
+    size: int | None,
+    dtype: np.dtype,
+    match: Match | None,
+) -> tuple[Callable[[range], np.ndarray], engine.Design]:
+    p = scenario.F.dimension
+    require_room("each chunk of samples", (size or batching.CORES, n, p), axes=2)
+    match, solvers = as_match(match, p), [method._solver(n, p) for method in methods]
+    for method, model in product(methods, (scenario.F, scenario.test)) if match == "order" else ():
+        require_orderable(model, method.k)
+    own = min(solver.chunk_size(n, p) for solver in solvers)
+    # A call of several chunks spreads its cost, but one of searches is long enough as it is.
+    chunks = _MOST_CHUNKS if own >= batching.chunk_size(n) else 1
+    design = engine.Design(n, size or min(own, batching.chunk_size(n)), chunks, dtype, match)
+    return engine.stepper(solvers, statistics, scenario, key, design), design
 
 
 def _fill(
-    block: np.ndarray, step: Callable[[range], np.ndarray], start: int, size: int, bar: tqdm
+    block: np.ndarray,
+    step: Callable[[range], np.ndarray],
+    start: int,
+    design: engine.Design,
+    bar: tqdm,
 ) -> None:
     """Write the statistics of the replicates from `start` on along the block's last axis."""
     replicates = range(start, start + block.shape[-1])
@@ -144,7 +172,7 @@ def _fill(
         with bar.get_lock():
             bar.update(len(replicates[part]))
 
-    batching.in_threads(run, batching.share_out(len(replicates), size, engine.MOST_CHUNKS))
+    batching.in_threads(run, batching.share_out(len(replicates), design.size, design.chunks))
 
 
 def _summary(rows: list[Moments], replicates: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 """What a study draws its samples from, and how it shares the rows among the groups."""
 
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -9,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import concrete, prepared
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.base import require_distribution
 from jaxgkm.distributions.contamination import as_eps, as_group, as_outliers
 from jaxgkm.distributions.measure import Measure
-from jaxgkm.error_rates import require_groups, require_orderable
+from jaxgkm.error_rates import require_groups
 from jaxgkm.rules import interval_index
 
 
@@ -52,15 +52,13 @@ class Scenario(eqx.Module):
         for name, model in ("F", self.F), ("test", self.test):
             require_distribution(name, model)
             require_groups(name, model)
-            if model.dimension > 1:
-                raise NotImplementedError(
-                    f"{name} has p = {model.dimension}, and studies run only on the line"
-                )
+        p = F.dimension
+        checks.require_same_dimension(F=p, test=self.test.dimension)
         self.eps = as_eps(eps)
         if outlier is None and concrete(self.eps):
             raise ValueError(f"eps is {eps}, but there is no outlier; give one, or leave eps at 0")
         # A clean scenario has an outlier of no mass, so that it shares the compiled program.
-        self.outlier = as_outliers("outlier", 0.0 if outlier is None else outlier, 1)
+        self.outlier = as_outliers("outlier", np.zeros(p) if outlier is None else outlier, p)
         if group is None:
             raise ValueError("group is None, but outliers need a group to have a training error")
         self.group = as_group(F, group)
@@ -68,10 +66,10 @@ class Scenario(eqx.Module):
             raise ValueError(f'design must be "iid" or "fixed", but is {design!r}')
         self.design = design
 
-    def _source(self, n: int, k: int) -> tuple["Source", bool]:
+    def _source(self, n: int) -> tuple["Source", bool]:
         """What samples of n rows are drawn from, and whether float32 holds them accurately."""
         models = prepared((self.F, self.outlier, self.test))
-        priors, fits_float32 = _survey(*models, k=k)
+        priors, fits_float32 = _survey(*models[:2])
         priors, eps = np.asarray(priors), float(np.asarray(self.eps))
         fixed = self.design == "fixed"
         shares = self._counts(priors, eps, n) / n if fixed else np.append((1 - eps) * priors, eps)
@@ -103,10 +101,10 @@ class Source(NamedTuple):
     outlier: Distribution
     test: Distribution
     group: Int[ArrayLike, ""]
-    shares: Float[np.ndarray, " k+1"]  # of the strata: each group, and then the outliers
+    shares: Float[np.ndarray, " groups+1"]  # of the strata: each group, and then the outliers
     fixed: Bool[ArrayLike, ""]
 
-    def strata(self) -> tuple[Float[Array, ""], list[Measure]]:
+    def strata(self) -> tuple[Float[Array, "*p"], list[Measure]]:
         """An origin near the model, and each stratum measured from it, with its share as mass."""
         origin = self.F._measure().origin
         groups = [self.F._measure(group) for group in range(len(self.shares) - 1)]
@@ -126,17 +124,18 @@ class Source(NamedTuple):
         return jnp.where(self.fixed, start, 0.0), jnp.where(self.fixed, width, 1.0)
 
 
-@partial(jax.jit, static_argnames="k")
-def _survey(F: Distribution, outlier: Distribution, test: Distribution, k: int) -> tuple:
+@jax.jit
+def _survey(F: Distribution, outlier: Distribution) -> tuple:
     """The groups' priors, and whether float32 holds every row to a millionth of its spread."""
-    for model in F, test:
-        require_orderable(model, k)
-    priors = jnp.stack([F._measure(group).total for group in range(k)])
+    priors = jnp.stack([F._measure(group).total for group in range(F.n_groups)])
     if not F.has_density:
         return priors, False
     rows = Measure.mix([(1.0, F._measure()), (1.0, outlier._measure())])
     rows = rows.shifted(-F._measure().origin)
     medians, spreads = rows.each(lambda family: (family._median, family._spread))
-    reach = jnp.append(rows.each(lambda family: family._farthest_draws), rows.atoms)
-    in_range = (jnp.abs(reach) < 1e30).all() & (spreads > 1e-25).all()
-    return priors, (jnp.abs(medians) <= 16 * spreads).all() & in_range
+    medians = jnp.abs(medians).reshape(len(spreads), -1).max(axis=1)
+    draws = rows.each(lambda family: family._farthest_draws) if F.dimension == 1 else medians
+    # The search squares distances, in units of the spread and of the data.
+    reach = jnp.abs(jnp.append(draws, rows.atoms)).max()
+    in_range = (reach < 1e10 * jnp.minimum(spreads.min(), 1)) & (spreads > 1e-10).all()
+    return priors, (medians <= 16 * spreads).all() & in_range

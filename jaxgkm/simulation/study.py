@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxgkm._numerics.printing import table
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -73,7 +75,7 @@ class Study:
             raise ValueError(f"method and reference are both {method!r}; name two methods")
         pairs = list(combinations(range(len(self.methods)), 2))
         pair = pairs.index((min(first, second), max(first, second)))
-        mean, se, n_failed = (table[row, pair, column].item() for table in self.paired)
+        mean, se, n_failed = (part[row, pair, column].item() for part in self.paired)
         return Estimate(mean if first < second else -mean, se, n_failed)
 
     def replicate_values(self, scenario: Hashable, method: Hashable, statistic: str) -> np.ndarray:
@@ -101,14 +103,10 @@ class Study:
             yield [str(scenario), str(method), *map(str, estimates)]
 
     def __repr__(self) -> str:
-        rows = [[" ".join(cell.split()) for cell in row] for row in self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         title = (
             f"{self.replicates:,} replicates of n = {self.n:,}: mean ± Monte Carlo standard error"
         )
-        return "\n".join([title, *lines])
+        return "\n".join([title, *table(self._rows())])
 
 
 def _position(kind: str, name: Hashable, names: Sequence[Hashable]) -> int:

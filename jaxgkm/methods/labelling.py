@@ -1,0 +1,87 @@
+"""The labels, objective and radius that belong to some centres, in the working precision."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgkm._numerics.keys import as_keys, as_values, cut_slack, mass, upper_cut
+from jaxgkm._numerics.precision import working_dtype
+from jaxgkm._numerics.sorting import materialized, prefix_sums, take_rows
+from jaxgkm._numerics.status import Status, failed, first_status, nan_where
+from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
+from jaxgkm.methods.base import Fit
+from jaxgkm.methods.reweighting import Landscape
+from jaxgkm.penalties import Penalty
+from jaxgkm.rules import Labeller
+
+
+def labelled(
+    penalty: Penalty,
+    landscape: Landscape,
+    x: Float[Array, "n p"],
+    centers: Float[Array, "k p"],
+    status: Int[Array, ""],
+) -> Fit:
+    shared = _labeller(centers), x, centers, landscape.rows.unit
+    _, (labels, squares) = over_tiles(_label, shared, len(x), 2 * sum(centers.shape))
+    return _scored(penalty, landscape, centers, labels, squares, status)
+
+
+@kernel
+def _labeller(centers: Array) -> Labeller:
+    return Labeller.of(centers.astype(working_dtype()))
+
+
+def _label(shared: tuple, tile: Tile) -> tuple[None, tuple[Array, Array]]:
+    labeller, x, centers, unit = shared
+    x, centers = tile.of(x).astype(working_dtype()), centers.astype(working_dtype())
+    labels = materialized(labeller(x))
+    squares = ((x * unit - take_rows(centers * unit, labels)) ** 2).sum(axis=1)
+    return None, (labels, materialized(squares))
+
+
+def _trim(
+    squares: Array, weights: Array | None, budget: Array
+) -> tuple[Float[Array, " n"], Bool[Array, " n"], Float[Array, ""]]:
+    """The weight that each row keeps; whether it is trimmed whole; and the square at the edge."""
+    keys = as_keys(squares)
+    counted = keys if weights is None else keys * (weights > 0)
+    edge, spare = upper_cut(counted, weights, budget, as_keys(jnp.ones((), squares.dtype)))
+    own = jnp.ones_like(squares) if weights is None else weights.astype(squares.dtype)
+    # Of the rows that tie at the edge, the last go first.
+    tied = jnp.where(keys == edge, own, 0)
+    left = prefix_sums(tied[::-1])[::-1] - spare
+    hair = 0.0 if weights is None else cut_slack(weights) * budget
+    gone = (keys > edge) | ((keys == edge) & (left <= hair) & (spare > 0))
+    kept = jnp.where(keys == edge, jnp.minimum(left, own), own)
+    return jnp.where(gone, 0, kept), gone, as_values(edge)
+
+
+@kernel
+def _scored(
+    penalty: Penalty,
+    landscape: Landscape,
+    centers: Array,
+    labels: Array,
+    squares: Array,
+    status: Array,
+) -> Fit:
+    weights, unit, radius = landscape.rows.weights, landscape.rows.unit, None
+    if landscape.trimmed is not None:
+        weights, gone, edge = _trim(squares, weights, landscape.trimmed)
+        labels, radius = jnp.where(gone, -1, labels), (jnp.sqrt(edge) / unit).astype(centers.dtype)
+    losses = jnp.vectorize(penalty.value)(jnp.sqrt(squares) / unit)
+    if weights is None:
+        objective, farthest = losses.mean(), as_keys(squares).max()
+    else:
+        counts = weights > 0
+        objective = jnp.where(counts, weights * losses, 0).sum() / mass(counts, weights)
+        farthest = jnp.where(counts, as_keys(squares), 0).max()
+    # The search took such a row to be nearer, which is harmless only if Ω is flat out there.
+    reach = jnp.sqrt(landscape.horizon.astype(squares.dtype)) * landscape.length
+    lost = as_values(farthest) > landscape.horizon
+    lost &= ~(penalty.value(reach) == penalty.value(reach * np.inf))
+    status = first_status((failed(status), status), (lost, Status.OUT_OF_RANGE), (True, status))
+    bad = failed(status)
+    centers, objective, radius = nan_where(bad, (centers, objective.astype(centers.dtype), radius))
+    return Fit(centers, objective, jnp.where(bad, -1, labels), status, radius)

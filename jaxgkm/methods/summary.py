@@ -1,0 +1,57 @@
+"""What printing a fit shows."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxgkm._numerics.printing import table
+from jaxgkm._numerics.status import Status
+
+if TYPE_CHECKING:
+    from jaxgkm.methods.base import Fit
+
+_MOST_CENTERS, _MOST_COORDINATES = 20, 6
+
+
+def summary(fit: "Fit") -> str:
+    return "\n".join(_of_batch(fit) if fit.is_batch else _of_one(fit))
+
+
+def _title(fit: "Fit") -> str:
+    k, p = fit.centers.shape[-2:]
+    source = "a distribution" if fit.labels is None else f"n = {fit.labels.shape[-1]:,} rows"
+    return f"k = {k} to {source}, p = {p}"
+
+
+def _of_batch(fit: "Fit") -> Iterator[str]:
+    yield f"{fit.status.size:,} fits of {_title(fit)}"
+    for code, count in zip(*np.unique(fit.status, return_counts=True), strict=True):
+        yield f"{count:,}: {Status(code).message}"
+
+
+def _of_one(fit: "Fit") -> Iterator[str]:
+    yield f"Fit of {_title(fit)}"
+    if fit.status:
+        yield f"Status: {Status(int(fit.status)).message}"
+    if fit.objective is not None:
+        proof = ", proven optimal" if fit.proven else ""
+        starts = f", reached by {fit.n_best} of the starts" if fit.n_best is not None else ""
+        yield f"Objective: {fit.objective:.6g}{proof or starts}"
+    if fit.radius is not None:
+        count = "" if fit.labels is None else f" {np.sum(fit.labels < 0):,} rows"
+        yield f"Trimmed:{count} beyond a distance of {fit.radius:.6g}"
+    for name, value in (fit.parameters or {}).items():
+        yield f"{name}: {value}"
+
+    centers = np.asarray(fit.centers)
+    rows = [["cluster", *([] if fit.labels is None else ["rows"]), "centre"]]
+    for j, center in enumerate(centers[:_MOST_CENTERS]):
+        size = [] if fit.labels is None else [f"{np.sum(fit.labels == j):,}"]
+        more = ", …" if len(center) > _MOST_COORDINATES else ""
+        rows.append(
+            [str(j), *size, ", ".join(f"{t:.6g}" for t in center[:_MOST_COORDINATES]) + more]
+        )
+    yield from table(rows)
+    if len(centers) > _MOST_CENTERS:
+        yield f"… and {len(centers) - _MOST_CENTERS:,} more"
