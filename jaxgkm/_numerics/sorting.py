@@ -1,7 +1,8 @@
 """Sorting, prefix sums and selection, in the forms that are fast on each platform."""
 
+from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PyTree
+
+T = TypeVar("T")
 
 _FOLD = 8
 
@@ -61,15 +64,29 @@ def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
     On the CPU a loop is five times faster than `cumsum`, if XLA makes one kernel of it.
     """
 
-    def in_one_kernel(x: Array) -> Array:
-        with set_xla_metadata(inlineable="false", xla_cpu_small_call="true"):
-            return _accumulate(x)
-
     plain = partial(jnp.cumsum, axis=0)
-    return lax.platform_dependent(lax.stop_gradient(x), cpu=in_one_kernel, default=plain)
+    return lax.platform_dependent(lax.stop_gradient(x), cpu=in_one_kernel(_accumulate), default=plain)
 
 
-@jax.jit
+def in_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Have XLA compile a whole loop for the CPU, not call each of its small kernels in turn.
+
+    The function may hold no sort, scatter or callback.
+    """
+
+    @jax.jit
+    def jitted(*args: Any) -> T:
+        # The marks are for this call alone. On the calls within, they would stop fusion.
+        with set_xla_metadata(inlineable=None, xla_cpu_small_call=None):
+            return function(*args)
+
+    def wrapper(*args: Any) -> T:
+        with set_xla_metadata(inlineable="false", xla_cpu_small_call="true"):
+            return jitted(*args)
+
+    return wrapper
+
+
 def _accumulate(x: Array) -> Array:
     def add(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         total, x = state

@@ -22,7 +22,7 @@ def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:
     It is priority sampling (Duffield, Lund and Thorup, 2007), whose sums are unbiased.
     """
     (n, p), dtype = rows.shape, rows.x.dtype
-    weights = jnp.ones(n, dtype) if rows.weights is None else rows.weights
+    weights = rows.masses
     u = jax.random.uniform(key, (n,), np.float32, 2**-24).astype(dtype)
 
     def largest(values: Array, count: int) -> tuple[Array, Array]:

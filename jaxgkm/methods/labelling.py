@@ -67,6 +67,7 @@ def _scored(
     status: Array,
 ) -> Fit:
     weights, unit, radius = landscape.rows.weights, landscape.rows.unit, None
+    weights = None if weights is None else weights[: len(labels)]
     if landscape.trimmed is not None:
         weights, gone, edge = _trim(squares, weights, landscape.trimmed)
         labels, radius = jnp.where(gone, -1, labels), (jnp.sqrt(edge) / unit).astype(centers.dtype)

@@ -222,7 +222,7 @@ def _ratio(a: Array, b: Array) -> Array:
 def keys_of_tile(shared: tuple[Rows, Targets], tile: Tile) -> tuple[None, Array]:
     part = shared[0].part(tile)
     keys = part.keys(shared[1])
-    return None, materialized(keys if part.weights is None else keys * (part.weights > 0))
+    return None, materialized(jnp.where(shared[0].counted(tile), keys, 0))
 
 
 @kernel
@@ -237,13 +237,13 @@ def _cut(landscape: Landscape, keys: Array, guess: Array) -> Trimming:
 def _survey(shared: tuple, tile: Tile) -> tuple[tuple[Sums, Marks], None]:
     landscape, targets, anchors, trimming = shared
     part, k = landscape.rows.part(tile), len(anchors)
-    weights, counts = part.weights, tile.fresh
+    weights, counts = part.weights, tile.fresh & landscape.rows.counted(tile)
     if trimming is None:
         keys = materialized(part.keys(targets))
     else:
         keys = tile.of(trimming.keys)
         weights = materialized(trimming.kept(keys) * (1 if weights is None else weights))
-    counts = counts if weights is None else counts & (weights > 0)
+        counts &= weights > 0
     labels = jnp.where(counts, index_of(keys, k), k)
     labels = labels if counts is True else materialized(labels)
 

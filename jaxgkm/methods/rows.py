@@ -5,28 +5,37 @@ the other rows their digits.
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import reduce
+from typing import TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgkm._numerics.keys import as_keys, as_values, mass, tagged
+from jaxgkm._numerics.keys import as_keys, as_values, tagged
 from jaxgkm._numerics.nearest import UNROLLED, Targets, total, unit_for
-from jaxgkm._numerics.sorting import materialized, take_rows
+from jaxgkm._numerics.precision import working_dtype
+from jaxgkm._numerics.sorting import in_one_kernel, materialized, take_rows
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
+
+T = TypeVar("T")
 
 # The rows from which a typical length is read.
 _PROBES = 16
 
 
 class Rows(eqx.Module):
-    """Positions are those of the data times `unit`. The largest weight is 1."""
+    """Positions are those of the data times `unit`. The largest weight is 1.
+
+    Rows from `count` on are padding.
+    """
 
     x: Array
     weights: Float[Array, " n"] | None
     unit: Float[Array, ""]
+    count: int = eqx.field(static=True)
 
     @staticmethod
     def of(x: Float[Array, "n p"], weights: Float[Array, " n"] | None, k: int) -> "Rows":
@@ -35,8 +44,8 @@ class Rows(eqx.Module):
         largest, _ = over_tiles(_largest, x, n, p, jnp.maximum)
         weights, unit = _normalised(x, weights, largest)
         if k <= 8 and p <= UNROLLED and k * p <= 128:
-            return Columns(_transposed(x, unit), weights, unit)
-        return Table(x, weights, unit)
+            return Columns(*_transposed(x, weights, unit), unit, n)
+        return Table(x, weights, unit, n)
 
     @property
     @abstractmethod
@@ -45,7 +54,22 @@ class Rows(eqx.Module):
     @property
     def total(self) -> Float[Array, ""]:
         """The mass of all the rows."""
-        return mass(jnp.ones(self.shape[0], bool), self.weights)
+        return self.masses.sum(dtype=working_dtype())
+
+    @property
+    def masses(self) -> Float[Array, " n"]:
+        real = jnp.arange(self.shape[0], dtype=np.int32) < self.count
+        return real.astype(self.x.dtype) if self.weights is None else self.weights
+
+    def compact(self, loop: Callable[[], T]) -> T:
+        """Run a loop of passes over these rows, as one kernel if the layout allows."""
+        return loop()
+
+    def counted(self, tile: Tile) -> Bool[Array, " size"] | bool:
+        """Which of a tile's rows have mass."""
+        if self.weights is not None:
+            return tile.of(self.weights) > 0
+        return self.count == self.shape[0] or tile.rows < self.count
 
     @abstractmethod
     def holding(self, x: Float[Array, "m p"], weights: Float[Array, " m"]) -> "Rows":
@@ -84,14 +108,17 @@ class Columns(Rows):
     def shape(self) -> tuple[int, int]:
         return self.x.shape[1], self.x.shape[0]
 
+    def compact(self, loop: Callable[[], T]) -> T:
+        return in_one_kernel(loop)()
+
     def holding(self, x: Float[Array, "m p"], weights: Float[Array, " m"]) -> "Columns":
-        return Columns(materialized(x.T), weights, self.unit)
+        return Columns(materialized(x.T), weights, self.unit, len(x))
 
     def at(self, rows: Int[Array, " m"]) -> Float[Array, "m p"]:
         return self.x.at[:, rows].get(mode="promise_in_bounds", wrap_negative_indices=False).T
 
     def part(self, tile: Tile) -> "Columns":
-        return Columns(tile.of(self.x, axis=1), tile.of(self.weights), self.unit)
+        return Columns(tile.of(self.x, axis=1), tile.of(self.weights), self.unit, tile.size)
 
     def squares(self, point: Float[Array, " p"]) -> Float[Array, " n"]:
         return total((column - t) ** 2 for column, t in zip(self.x, point, strict=True))
@@ -123,14 +150,14 @@ class Table(Rows):
         return self.x.shape[0], self.x.shape[1]
 
     def holding(self, x: Float[Array, "m p"], weights: Float[Array, " m"]) -> "Table":
-        return Table(x / self.unit, weights, self.unit)
+        return Table(x / self.unit, weights, self.unit, len(x))
 
     def at(self, rows: Int[Array, " m"]) -> Float[Array, "m p"]:
         return take_rows(self.x, rows) * self.unit
 
     def part(self, tile: Tile) -> "Table":
         x = materialized(tile.of(self.x) * self.unit)
-        return Table(x, tile.of(self.weights), jnp.ones_like(self.unit))
+        return Table(x, tile.of(self.weights), jnp.ones_like(self.unit), tile.size)
 
     def squares(self, point: Float[Array, " p"]) -> Float[Array, " n"]:
         return ((self.x * self.unit - point[None]) ** 2).sum(axis=1)
@@ -186,5 +213,8 @@ def _normalised(x: Array, weights: Array | None, largest: Array) -> tuple[Array 
 
 
 @kernel
-def _transposed(x: Float[Array, "n p"], unit: Array) -> Float[Array, "p n"]:
-    return materialized(x.T * unit)
+def _transposed(x: Float[Array, "n p"], weights: Array | None, unit: Array) -> tuple:
+    """Padded, since a loop's last, partial vector costs as much as a dozen whole ones."""
+    spare = -len(x) % (256 // x.dtype.itemsize)
+    columns = materialized(jnp.pad(x.T * unit, [(0, 0), (0, spare)]))
+    return columns, None if weights is None else jnp.pad(weights, (0, spare))

@@ -34,7 +34,7 @@ class Draws(NamedTuple):
     @staticmethod
     def of(key: PRNGKeyArray, effort: Effort, n: int, k: int) -> "Draws":
         shape = effort.runs, 2 * k + 2
-        u = jax.random.uniform(key, (np.prod(shape) + n + max(n, 1024),), np.float32, 2**-24)
+        u = jax.random.uniform(key, (np.prod(shape) + 64 + n + max(n, 1024),), np.float32, 2**-24)
         uniforms, rest = jnp.split(u, [np.prod(shape)])
         return Draws(uniforms.reshape(shape), -1 / jnp.log(rest))
 
@@ -94,11 +94,9 @@ class CenterSearch(Problem):
             landscape.losses(jnp.minimum(squares, cap)),
         )
         chances = jnp.where(style == 2, squares > 0, chances).astype(self.dtype)
-        weights = self.rows.weights
-        if weights is not None:
-            chances = jnp.where(
-                weights > 0, weights * (chances + np.finfo(self.dtype).tiny ** 0.5), 0
-            )
+        chances = jnp.minimum(chances, np.finfo(self.dtype).max)
+        # If every row has a centre on it, any will do.
+        chances = self.rows.masses * (chances + np.finfo(self.dtype).tiny ** 0.5)
         return self.rows.at(self.draws.pick(chances, u)[None])[0]
 
     def _closer(self, squares: Array, center: Array) -> Array:
@@ -136,7 +134,7 @@ class CenterSearch(Problem):
 
         The directions join random rows, so that the search turns with the data.
         """
-        ends = self.rows.at((u[2:] * self.rows.shape[0]).astype(np.int32))
+        ends = self.rows.at((u[2:] * self.rows.count).astype(np.int32))
         directions = ends[: self.k] - ends[self.k :]
         lengths = jnp.sqrt((directions**2).sum(axis=1))
         size = _SHAKES[0] * (_SHAKES[1] / _SHAKES[0]) ** u[0] * parent.theta.spreads

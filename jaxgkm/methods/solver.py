@@ -138,17 +138,17 @@ def _searched(
 
     def best(landscape: Landscape, draws: Draws) -> tuple[Array, Array]:
         search = CenterSearch(landscape, solver.k, draws, most_steps=solver.max_iter)
-        pool = multistart(search, solver.effort)
+        pool = landscape.rows.compact(lambda: multistart(search, solver.effort))
         return pool[pool.best].theta.centers, jnp.maximum(pool.starts[pool.best], 1)
 
     if isinstance(source, Draws):
         return jax.tree.map(lambda a: a[None], best(landscape, source))
     size, (thinning, searching) = (
-        searched_rows(landscape.rows.shape[0], solver.k),
+        searched_rows(landscape.rows.count, solver.k),
         jax.random.split(source),
     )
     draws = Draws.of(searching, solver.effort, size, solver.k)
-    if size == landscape.rows.shape[0]:
+    if size == landscape.rows.count:
         return _searched(solver, landscape, Draws.of(source, solver.effort, size, solver.k))
     rows = coreset(landscape.rows, solver.k, size, thinning)
     if landscape.trimmed is None:

@@ -1,6 +1,7 @@
 """Starts for Newton's method: the minima that the search finds on a cloud that stands for a law."""
 
 import math
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -141,7 +142,9 @@ def rough_minima(
     effort = Effort(seeds, _SHORT, method._refined, _MOST_STEPS)
     draws = Draws.of(key, effort, landscape.rows.shape[0], method.k)
     search = CenterSearch(landscape, method.k, draws, _MOST_STEPS, accelerated=method.has_loss)
-    pool = multistart(search, effort)
+    run = partial(multistart, search, effort)
+    # A user's method may hold anything.
+    pool = run() if criterion.penalty is None else landscape.rows.compact(run)
     found, objectives = pool[jnp.argsort(pool.ranks)]
     bound = objectives[0] + _MARGIN * landscape.deviation(found.centers[0])
     # Parameters other than centres have not moved yet, so their objectives say little.
