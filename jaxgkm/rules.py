@@ -13,8 +13,9 @@ from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.nearest import Targets, unit_for
 from jaxgkm._numerics.precision import compiled, concrete, is_traced, precise
 from jaxgkm._numerics.printing import Printable
-from jaxgkm._numerics.sorting import materialized, take_rows
-from jaxgkm._numerics.tiles import Tile, over_tiles
+from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.sorting import ascending, take_rows
+from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
 from jaxgkm.distributions import Cells, Mixture, Normal, StudentT
 from jaxgkm.distributions.base import Distribution, require_distribution
 from jaxgkm.distributions.crossings import leading_groups
@@ -103,8 +104,8 @@ class Labeller(NamedTuple):
 
 
 def _intervals(centers: Float[Array, " k"]) -> tuple[Float[Array, " k-1"], Int[Array, " k"]]:
-    order = jnp.argsort(centers)
-    return midpoints(centers[order]), order.astype(np.int32)
+    order = ascending(centers)
+    return midpoints(centers[order]), order
 
 
 def _label_tile(shared: tuple[Labeller, Array], tile: Tile) -> tuple[None, Array]:
@@ -132,7 +133,7 @@ class NearestCenter(Rule):
 
     def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
         shared = Labeller.of(jnp.asarray(self.centers)), x
-        return over_tiles(_label_tile, shared, len(x), sum(self.centers.shape))[1]
+        return over_tiles(_label_tile, shared, len(x), tile_rows(2 * sum(self.centers.shape)))[1]
 
 
 class Cutoffs(Rule):

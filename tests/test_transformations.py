@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose
 import jaxgkm as gkm
 from jaxgkm import penalties
 from jaxgkm._numerics.precision import ONE_CORE_EACH
-from jaxgkm._numerics.sorting import materialized, prefix_sums
+from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.sorting import prefix_sums
 
 X = np.array([-3.0, 0.7, 2.5])
 ROWS = 1e8 + np.array([0.25, 0.5, 4.0, 4.5])

@@ -100,7 +100,7 @@ def map_chunks(
     allocating, loop = threading.Lock(), _samples_loop if of_samples else _outer_loop
 
     def run(start: int) -> None:
-        chunk = jax.tree.map(lambda a: _aligned(a[start : start + size], size), rows)
+        chunk = jax.tree.map(lambda a: _chunk(a[start : start + size], size), rows)
         parts = loop(leaves, chunk, kernel, form, size)
         with allocating:
             if not wholes:
@@ -114,16 +114,24 @@ def map_chunks(
     return wholes[0]
 
 
-def _aligned(rows: np.ndarray, length: int) -> np.ndarray:
-    """A copy padded to `length`, so that it compiles nothing new, and aligned for XLA.
-
-    XLA uses such an array in place. Any other it copies, and then runs, on threads of its own.
-    """
-    size = length * rows[0].nbytes
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """XLA uses such an array in place. Any other it copies, and then runs, on threads of its own."""
+    size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)
-    copy = (
-        memory[-memory.ctypes.data % 64 :][:size].view(rows.dtype).reshape(length, *rows.shape[1:])
-    )
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def aligned_copy(rows: Any) -> np.ndarray:
+    """Made on every core."""
+    rows = np.asarray(rows)
+    copy = _aligned(rows.shape, rows.dtype)
+    in_threads(lambda part: np.copyto(copy[part], rows[part]), share_out(len(rows), 1, len(rows)))
+    return copy
+
+
+def _chunk(rows: np.ndarray, length: int) -> np.ndarray:
+    """An aligned copy, padded to `length` so that it compiles nothing new."""
+    copy = _aligned((length, *rows.shape[1:]), rows.dtype)
     copy[: len(rows)], copy[len(rows) :] = rows, rows[-1]
     return copy
 

@@ -10,7 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.keys import index_of, power_of_two, tagged
-from jaxgkm._numerics.sorting import materialized, take_rows
+from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.sorting import take_rows
+from jaxgkm._numerics.tiles import Tile
 
 # Sums of up to this many terms are written out, which XLA then holds in registers.
 UNROLLED = 32
@@ -22,16 +24,35 @@ def total(terms: Iterable[Array]) -> Array:
     return reduce(jnp.add, [reduce(jnp.add, terms[i::2]) for i in range(min(2, len(terms)))])
 
 
-def squared_gaps(a: Float[Array, "m p"], b: Float[Array, "k p"]) -> Float[Array, "m k"]:
+def squared_gaps(
+    a: Float[Array, "n p"], b: Float[Array, "k p"], tile: Tile | None = None
+) -> Float[Array, "m k"]:
+    """From each row of `a`, or of a tile of it, to each of `b`."""
+    tile = tile or Tile(0, len(a))
     if a.shape[1] > UNROLLED:
-        return materialized(((a[:, None] - b[None]) ** 2).sum(axis=2))
-    columns = materialized(b.T)
-    return total((a[:, q, None] - column[None]) ** 2 for q, column in enumerate(columns))
+        return materialized(((tile.of(a)[:, None] - b[None]) ** 2).sum(axis=2))
+    pairs = zip(tile.columns(a), materialized(b.T), strict=True)
+    return total((x - t[None]) ** 2 for x, t in pairs)
 
 
 def unit_for(typical: Float[Array, ""], largest: Float[Array, ""]) -> Float[Array, ""]:
     """A power of 2 that takes a typical length to about 1, and lets no difference overflow."""
     return 1 / power_of_two(jnp.maximum(typical, largest / np.finfo(largest.dtype).max * 16))
+
+
+def _first_best(scores: Float[Array, "k m"]) -> Int[Array, " m"]:
+    """`argmax` down the columns, as a knockout, which keeps to whole vectors."""
+    k = len(scores)
+    places = jnp.broadcast_to(jnp.arange(k, dtype=f"i{scores.dtype.itemsize}")[:, None], scores.shape)
+    while len(scores) > 1:
+        size = len(scores) if len(scores) <= 4 * UNROLLED else UNROLLED
+        padding = [(0, -len(scores) % size), (0, 0)]
+        heats = [jnp.pad(a, padding, mode="edge").reshape(-1, size, a.shape[1]) for a in (scores, places)]
+        scores, places = heats[0][:, 0], heats[1][:, 0]
+        for j in range(1, size):
+            wins = heats[0][:, j] > scores
+            scores, places = (jnp.where(wins, a[:, j], b) for a, b in zip(heats, (scores, places), strict=True))
+    return places[0]
 
 
 class Targets(NamedTuple):
@@ -54,33 +75,27 @@ class Targets(NamedTuple):
         sound = (sizes <= np.finfo(gaps.dtype).eps ** (-1 / 3) * closest) & (sizes < np.inf)
         return Targets(centers, centers[middle], sound.all())
 
-    def keys(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
+    def keys(self, x: Float[Array, "n p"], tile: Tile) -> Int[Array, " m"]:
         """Each row's least squared distance, tagged with that centre."""
         if self.expandable is None:
-            return self._by_differences(x)
-        return lax.cond(self.expandable, self._by_products, self._by_differences, x)
+            return self._by_differences(x, tile)
+        return lax.cond(self.expandable, lambda: self._by_products(tile.of(x)), lambda: self._by_differences(x, tile))
 
-    def _by_differences(self, x: Array) -> Array:
+    def _by_differences(self, x: Array, tile: Tile) -> Array:
         k, p = self.centers.shape
         # The centres fill the vector lanes. Spare lanes repeat the last one, and so lose the tie.
         lanes = 1 if p > UNROLLED else min(64 // x.dtype.itemsize, 1 << (k - 1).bit_length())
         centers = jnp.pad(self.centers, [(0, -k % lanes), (0, 0)], mode="edge")
         labels = jnp.minimum(jnp.arange(len(centers), dtype=f"i{x.dtype.itemsize}"), k - 1)
-        return tagged(squared_gaps(x, centers), labels[None], k).min(axis=1)
+        return tagged(squared_gaps(x, centers, tile), labels[None], k).min(axis=1)
 
     def _by_products(self, x: Array) -> Array:
         assert self.origin is not None
         k, centers = len(self.centers), self.centers - self.origin[None]
         products = jnp.matmul(centers, (x - self.origin[None]).T, precision="highest")
         scores = materialized(products) - materialized((centers**2).sum(axis=1) / 2)[:, None]
-        best, labels = scores[0], jnp.zeros(len(x), f"i{x.dtype.itemsize}")
-        if k > 2 * UNROLLED:
-            labels = jnp.argmax(scores, axis=0).astype(labels.dtype)
-        else:
-            for j in range(1, k):
-                labels, best = jnp.where(scores[j] > best, j, labels), jnp.maximum(scores[j], best)
-        labels = materialized(labels)
+        labels = materialized(_first_best(scores).astype(f"i{x.dtype.itemsize}"))
         return tagged(((x - take_rows(self.centers, labels)) ** 2).sum(axis=1), labels, k)
 
     def labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
-        return index_of(self.keys(x), len(self.centers)).astype(np.int32)
+        return index_of(self.keys(x, Tile(0, len(x))), len(self.centers)).astype(np.int32)

@@ -10,7 +10,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 from numpy.polynomial import chebyshev
 
-from jaxgkm._numerics.sorting import materialized
+from jaxgkm._numerics.fusion import materialized
 
 # The least tail probability that 32 random bits resolve: 6.3 standard deviations.
 LEAST_TAIL = 2.0**-32

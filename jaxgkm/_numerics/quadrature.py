@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 from scipy.special import roots_legendre
 
-from jaxgkm._numerics.sorting import materialized
+from jaxgkm._numerics.fusion import materialized
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 # Distances from a singular point at which panels end. float32 resolves only the first three.

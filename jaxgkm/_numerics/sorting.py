@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
-from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, PyTree
 
-T = TypeVar("T")
+from jaxgkm._numerics.fusion import in_one_kernel, materialized
 
 _FOLD = 8
 
@@ -54,8 +53,21 @@ def lexical_order(points: Float[Array, "k p"], blur: Any = 0.0) -> Int[Array, " 
     gaps, p = points[:, None] - points[None], points.shape[1]
     # The first deciding coordinate, with the sign of its gap in the last bit.
     codes = 2 * jnp.arange(p, dtype=np.int32)[None, None] + (gaps > 0)
-    ranks = (jnp.where(jnp.abs(gaps) > blur, codes, 2 * p).min(axis=2) & 1).sum(axis=1)
-    return jnp.argsort(ranks)
+    before = (jnp.where(jnp.abs(gaps) > blur, codes, 2 * p).min(axis=2) & 1).sum(axis=1)
+    return ascending(before)
+
+
+def ranks(values: Array) -> Int[Array, " k"]:
+    """Of a few values, by comparing all pairs. Of equal ones the first is the lowest."""
+    order, own, other = jnp.arange(len(values), dtype=np.int32), values[:, None], values[None]
+    ahead = jnp.where(order[None] < order[:, None], other <= own, other < own)
+    return ahead.sum(axis=1, dtype=np.int32)
+
+
+def ascending(values: Array) -> Int[Array, " k"]:
+    """`argsort` for a few values, which fuses with other code as a sort does not."""
+    order = jnp.arange(len(values), dtype=np.int32)
+    return jnp.where(ranks(values)[None] == order[:, None], order[None], 0).max(axis=1)
 
 
 def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
@@ -65,26 +77,7 @@ def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
     """
 
     plain = partial(jnp.cumsum, axis=0)
-    return lax.platform_dependent(lax.stop_gradient(x), cpu=in_one_kernel(_accumulate), default=plain)
-
-
-def in_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """Have XLA compile a whole loop for the CPU, not call each of its small kernels in turn.
-
-    The function may hold no sort, scatter or callback.
-    """
-
-    @jax.jit
-    def jitted(*args: Any) -> T:
-        # The marks are for this call alone. On the calls within, they would stop fusion.
-        with set_xla_metadata(inlineable=None, xla_cpu_small_call=None):
-            return function(*args)
-
-    def wrapper(*args: Any) -> T:
-        with set_xla_metadata(inlineable="false", xla_cpu_small_call="true"):
-            return jitted(*args)
-
-    return wrapper
+    return lax.platform_dependent(lax.stop_gradient(x), cpu=partial(in_one_kernel, _accumulate), default=plain)
 
 
 def _accumulate(x: Array) -> Array:
@@ -96,20 +89,6 @@ def _accumulate(x: Array) -> Array:
         )
 
     return lax.fori_loop(0, len(x), add, (jnp.zeros_like(x[0]), x))[1]
-
-
-@jax.jit
-def _identity(tree: PyTree) -> PyTree:
-    return tree
-
-
-def materialized(tree: PyTree) -> PyTree:
-    """Stop XLA from fusing a computation into each of its users, which would repeat it.
-
-    `lax.optimization_barrier` does not do this on the CPU; a call that cannot be inlined does.
-    """
-    with set_xla_metadata(inlineable="false"):
-        return _identity(tree)
 
 
 def take_rows(x: Float[Array, "n batch"], rows: Int[Array, " m"]) -> Float[Array, "m batch"]:

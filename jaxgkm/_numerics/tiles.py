@@ -19,10 +19,6 @@ from jaxgkm._numerics.precision import FOR_ROWS, transforming
 
 T = TypeVar("T")
 
-# Not a power of 2, whose columns would compete for the same lines of the cache.
-_ROWS, _VALUES = 1088, 2**15
-
-
 def kernel(function: Callable[..., T]) -> Callable[..., T]:
     """Compile a function, unless its caller is being compiled. Keyword arguments are static."""
 
@@ -63,6 +59,14 @@ class Tile(NamedTuple):
             array, self.start, self.size, axis, allow_negative_indices=False
         )
 
+    def columns(self, x: Array) -> list[Array]:
+        """Sliced one by one, since XLA then reads them in place while it computes."""
+        start, zero = jnp.int32(self.start), np.int32(0)
+        return [
+            lax.dynamic_slice(x, (start, zero + q), (self.size, 1), allow_negative_indices=False)
+            for q in range(x.shape[1])
+        ]
+
     @property
     def rows(self) -> Int[Array, " size"]:
         return self.start + jnp.arange(self.size, dtype=np.int32)
@@ -73,31 +77,35 @@ class Tile(NamedTuple):
         return True if self.first_fresh is None else self.rows >= self.first_fresh
 
 
-def _tile_size(n: int, width: int) -> int:
-    if not width:
-        return n
+def tile_rows(width: int) -> int:
+    """How many rows fit the L2 cache, if a pass holds about `width` numbers for each."""
+    return int(np.clip(2**17 // width, 128, 4096))
+
+
+def _balanced(n: int, size: int) -> int:
     if jax.default_backend() != "cpu":
-        return min(n, max(1, 2**27 // width))
-    size = 64 * (min(_ROWS, max(_VALUES // width, 192)) // 64 | 1)
-    return n if n <= 2 * size else size
+        size *= 2**10
+    if n <= 2 * size:
+        return n
+    # Whole vectors, but no power of 2, whose columns would compete for lines of the cache.
+    return 64 * (-(-n // (64 * round(n / size))) | 1)
 
 
 def over_tiles(
     visit: Callable[[Any, Tile], tuple[PyTree, PyTree]],
     shared: PyTree,
     n: int,
-    width: int,
+    size: int,
     merge: Callable[[Any, Any], Any] | None = None,
 ) -> tuple[Any, Any]:
-    """Run `visit(shared, tile)` on n rows, for each of which it holds about `width` numbers.
+    """Run `visit(shared, tile)` on n rows, about `size` at a time.
 
-    A width of 0 asks for one tile.
     It returns a summary of the tile's fresh rows, which `merge` combines, and arrays with an entry
     for each row. Zeros must be the summary of no rows.
     """
     count = 1 if transforming() else min(CORES, n)
     length = -(-n // count)
-    span = partial(_span, visit=visit, merge=merge, length=length, size=_tile_size(length, width))
+    span = partial(_span, visit=visit, merge=merge, length=length, size=_balanced(length, size))
     if count == 1:
         return span(shared, None)
     parts: list[Any] = [None] * count

@@ -15,7 +15,7 @@ from jaxgkm._numerics.keys import power_of_two
 from jaxgkm._numerics.precision import FOR_ROWS, compiled, is_traced, precise
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import Status
-from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
+from jaxgkm._numerics.tiles import Tile, kernel, over_tiles, tile_rows
 from jaxgkm.distributions import Distribution
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.summary import summary
@@ -122,7 +122,7 @@ def _distances_of_tile(shared: tuple[Array, Array], tile: Tile) -> tuple[None, A
 @partial(compiled, options=FOR_ROWS)
 def _distances(centers: Float[Array, "k p"], x: Array) -> Float[Array, "*m k"]:
     rows, shape = _as_rows(x, centers.shape[1])
-    table = over_tiles(_distances_of_tile, (centers, rows), len(rows), sum(centers.shape))[1]
+    table = over_tiles(_distances_of_tile, (centers, rows), len(rows), tile_rows(2 * sum(centers.shape)))[1]
     return table.reshape(*shape, len(centers))
 
 

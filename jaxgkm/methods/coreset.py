@@ -21,7 +21,7 @@ def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:
 
     It is priority sampling (Duffield, Lund and Thorup, 2007), whose sums are unbiased.
     """
-    (n, p), dtype = rows.shape, rows.x.dtype
+    n, dtype = rows.shape[0], rows.x.dtype
     weights = rows.masses
     u = jax.random.uniform(key, (n,), np.float32, 2**-24).astype(dtype)
 
@@ -34,7 +34,7 @@ def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:
         return jnp.flatnonzero(chosen, size=count).astype(np.int32)
 
     pilots = Targets.of(rows.at(places(largest(weights / u, k)[0], k)))
-    squares = as_values(over_tiles(keys_of_tile, (rows, pilots), n, p + k)[1])
+    squares = as_values(over_tiles(keys_of_tile, (rows, pilots), n, rows.tile_size)[1])
     remote, _ = largest(weights * jnp.fmin(squares, np.finfo(dtype).max), int(_REMOTE * size))
     chosen, threshold = largest(jnp.where(remote, np.inf, weights / u), size)
     members = places(chosen, size)

@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.keys import cut_slack, power_of_two
 from jaxgkm._numerics.monge import best_predecessors, padded_length
-from jaxgkm._numerics.sorting import materialized, prefix_sums, take_rows
+from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.sorting import prefix_sums, take_rows
 
 # The most entries that the programme may fill, k · n · (trimmed rows + 1): with and without trimming.
 _MOST_TRIMMED, _MOST_PLAIN = 2**19, 2**28

@@ -1,12 +1,14 @@
 """The labels, objective and radius that belong to some centres, in the working precision."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.keys import as_keys, as_values, cut_slack, mass, upper_cut
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.sorting import materialized, prefix_sums, take_rows
+from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.sorting import prefix_sums
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
 from jaxgkm.methods.base import Fit
@@ -18,12 +20,12 @@ from jaxgkm.rules import Labeller
 def labelled(
     penalty: Penalty,
     landscape: Landscape,
-    x: Float[Array, "n p"],
     centers: Float[Array, "k p"],
     status: Int[Array, ""],
 ) -> Fit:
-    shared = _labeller(centers), x, centers, landscape.rows.unit
-    _, (labels, squares) = over_tiles(_label, shared, len(x), 2 * sum(centers.shape))
+    """The centres are in the rows' units."""
+    shared = _labeller(centers), landscape.rows, centers
+    _, (labels, squares) = over_tiles(_label, shared, landscape.rows.shape[0], landscape.tile_size // 2)
     return _scored(penalty, landscape, centers, labels, squares, status)
 
 
@@ -33,10 +35,10 @@ def _labeller(centers: Array) -> Labeller:
 
 
 def _label(shared: tuple, tile: Tile) -> tuple[None, tuple[Array, Array]]:
-    labeller, x, centers, unit = shared
-    x, centers = tile.of(x).astype(working_dtype()), centers.astype(working_dtype())
-    labels = materialized(labeller(x))
-    squares = ((x * unit - take_rows(centers * unit, labels)) ** 2).sum(axis=1)
+    labeller, rows, centers = shared
+    part = rows.part(tile)
+    labels = materialized(labeller(part.points().astype(working_dtype())))
+    squares = part.squares_to(centers.astype(working_dtype()), labels)
     return None, (labels, materialized(squares))
 
 
@@ -67,7 +69,7 @@ def _scored(
     status: Array,
 ) -> Fit:
     weights, unit, radius = landscape.rows.weights, landscape.rows.unit, None
-    weights = None if weights is None else weights[: len(labels)]
+    labels, squares, weights = jax.tree.map(lambda a: a[: landscape.rows.count], (labels, squares, weights))
     if landscape.trimmed is not None:
         weights, gone, edge = _trim(squares, weights, landscape.trimmed)
         labels, radius = jnp.where(gone, -1, labels), (jnp.sqrt(edge) / unit).astype(centers.dtype)
@@ -84,5 +86,5 @@ def _scored(
     lost &= ~(penalty.value(reach) == penalty.value(reach * np.inf))
     status = first_status((failed(status), status), (lost, Status.OUT_OF_RANGE), (True, status))
     bad = failed(status)
-    centers, objective, radius = nan_where(bad, (centers, objective.astype(centers.dtype), radius))
+    centers, objective, radius = nan_where(bad, (centers / unit, objective.astype(centers.dtype), radius))
     return Fit(centers, objective, jnp.where(bad, -1, labels), status, radius)

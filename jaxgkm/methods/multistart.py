@@ -13,6 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxgkm._numerics.sorting import ranks
+
 # The rank in the pool of the minimum that each variation starts from, in turn.
 _PARENTS = (0, 0, 1, 0, 0, 2, 0)
 
@@ -75,16 +77,6 @@ class Pool(NamedTuple):
     finished: Bool[Array, " kept"]
 
     @property
-    def ranks(self) -> Int[Array, " kept"]:
-        values, order = self.minima.objective, jnp.arange(len(self.starts))
-        ahead = jnp.where(
-            order[None] < order[:, None],
-            values[None] <= values[:, None],
-            values[None] < values[:, None],
-        )
-        return ahead.sum(axis=1, dtype=np.int32)
-
-    @property
     def best(self) -> Int[Array, ""]:
         return _least(self.minima.objective)
 
@@ -140,7 +132,7 @@ def multistart(problem: Problem, effort: Effort) -> Pool:
         rank = jnp.where(varying, jnp.array(_PARENTS)[run % len(_PARENTS)], 0)
         rank = jnp.where(rank < (values < np.inf).sum(), rank, 0)
         place = jnp.where(
-            resuming, _least(jnp.where(waiting, values, np.inf)), _first(pool.ranks == rank)
+            resuming, _least(jnp.where(waiting, values, np.inf)), _first(ranks(values) == rank)
         )
         sources = problem.seed, lambda _, own: own.theta, problem.vary
         theta = lax.switch(

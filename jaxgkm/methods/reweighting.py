@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxgkm._numerics.keys import as_keys, as_values, index_of, mass, tagged, upper_cut, value_of
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.sorting import materialized
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles, repeat_while
 from jaxgkm.methods.rows import Rows, by_cluster, members
 from jaxgkm.penalties import Penalty, Squared
@@ -96,9 +96,8 @@ class Landscape(eqx.Module):
         return type(self.penalty) is Squared
 
     @property
-    def width(self) -> int:
-        """About how many numbers a pass holds for each row."""
-        return 2 * self.rows.shape[1]
+    def tile_size(self) -> int:
+        return self.rows.tile_size
 
     @property
     def is_anchored(self) -> bool:
@@ -145,7 +144,7 @@ class Landscape(eqx.Module):
         masses, losses = by_cluster(weight, labels, k), weight * self.losses(squares)
         if self.is_lloyd:
             reach = by_cluster(losses, labels, k)
-            force = part.force(centers, labels, weights)
+            force = part.force_of_weights(centers, labels, weights, masses, reach)
             return Sums(reach.sum(), jnp.int32(0), masses, force, masses, reach, None)
         r, held = materialized(self._distances(squares)), None
         pulls = weight * self._slopes(r) / r
@@ -161,12 +160,12 @@ class Landscape(eqx.Module):
         if self.trimmed is None:
             return None
         n, shared = self.rows.shape[0], (self.rows, _targets(centers))
-        return _cut(self, over_tiles(keys_of_tile, shared, n, self.width)[1], edge)
+        return _cut(self, over_tiles(keys_of_tile, shared, n, self.tile_size)[1], edge)
 
     def examine(self, centers: Array, anchors: Array, edge: Array) -> Point:
         n, trimming = self.rows.shape[0], self.trimming(centers, edge)
         shared = self, _targets(centers), anchors, trimming
-        (sums, marks), _ = over_tiles(_survey, shared, n, self.width, _merge)
+        (sums, marks), _ = over_tiles(_survey, shared, n, self.tile_size, _merge)
         edge = edge if trimming is None else trimming.edge
         return _point(self, centers, anchors, edge, sums, marks)
 

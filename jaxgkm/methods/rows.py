@@ -6,24 +6,29 @@ the other rows their digits.
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgkm._numerics.batching import aligned_copy
 from jaxgkm._numerics.keys import as_keys, as_values, tagged
 from jaxgkm._numerics.nearest import UNROLLED, Targets, total, unit_for
-from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.sorting import in_one_kernel, materialized, take_rows
-from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
-
-T = TypeVar("T")
+from jaxgkm._numerics.precision import transforming, working_dtype
+from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.sorting import take_rows
+from jaxgkm._numerics.tiles import Tile, kernel, over_tiles, tile_rows
 
 # The rows from which a typical length is read.
 _PROBES = 16
+# From this many rows, whose rounding errors average out, clusters within this many spreads of 0 are
+# summed as they stand.
+_MANY, _NEAR = 2**17, 16
 
 
 class Rows(eqx.Module):
@@ -41,15 +46,25 @@ class Rows(eqx.Module):
     def of(x: Float[Array, "n p"], weights: Float[Array, " n"] | None, k: int) -> "Rows":
         """With a unit of NaN if the sample is not finite."""
         n, p = x.shape
-        largest, _ = over_tiles(_largest, x, n, p, jnp.maximum)
+        narrow = k <= 16 and p <= UNROLLED and k * p <= 128
+        x = x if transforming() else aligned_copy(x)
+        largest, _ = over_tiles(_largest, x, n, tile_rows(p), jnp.maximum)
         weights, unit = _normalised(x, weights, largest)
-        if k <= 8 and p <= UNROLLED and k * p <= 128:
+        if narrow:
             return Columns(*_transposed(x, weights, unit), unit, n)
+        if transforming():
+            x = materialized(x * unit)
+        elif unit != 1:
+            x *= np.asarray(unit)
         return Table(x, weights, unit, n)
 
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]: ...
+
+    @property
+    @abstractmethod
+    def tile_size(self) -> int: ...
 
     @property
     def total(self) -> Float[Array, ""]:
@@ -60,10 +75,6 @@ class Rows(eqx.Module):
     def masses(self) -> Float[Array, " n"]:
         real = jnp.arange(self.shape[0], dtype=np.int32) < self.count
         return real.astype(self.x.dtype) if self.weights is None else self.weights
-
-    def compact(self, loop: Callable[[], T]) -> T:
-        """Run a loop of passes over these rows, as one kernel if the layout allows."""
-        return loop()
 
     def counted(self, tile: Tile) -> Bool[Array, " size"] | bool:
         """Which of a tile's rows have mass."""
@@ -83,6 +94,13 @@ class Rows(eqx.Module):
         """Those rows, on which the methods below work."""
 
     @abstractmethod
+    def points(self) -> Float[Array, "n p"]: ...
+
+    @abstractmethod
+    def squares_to(self, centers: Float[Array, "k p"], labels: Int[Array, " n"]) -> Array:
+        """The squared distances to their own centres, in the centres' precision."""
+
+    @abstractmethod
     def squares(self, point: Float[Array, " p"]) -> Float[Array, " n"]:
         """The squared distances to one point."""
 
@@ -100,6 +118,12 @@ class Rows(eqx.Module):
     ) -> Float[Array, "k p"]:
         """Σ pull · (x − centre) over each cluster. A row with the label k is in none."""
 
+    def force_of_weights(
+        self, centers: Array, labels: Array, weights: Array | None, masses: Array, squares: Array
+    ) -> Float[Array, "k p"]:
+        """The same for r², given each cluster's mass and its sum of squares."""
+        return self.force(centers, labels, weights)
+
 
 class Columns(Rows):
     """For few centres: x is (p, n), and the rows fill the vector lanes."""
@@ -108,8 +132,10 @@ class Columns(Rows):
     def shape(self) -> tuple[int, int]:
         return self.x.shape[1], self.x.shape[0]
 
-    def compact(self, loop: Callable[[], T]) -> T:
-        return in_one_kernel(loop)()
+    @property
+    def tile_size(self) -> int:
+        # Each column is read once for each centre, and so should stay in the L1 cache.
+        return 1024
 
     def holding(self, x: Float[Array, "m p"], weights: Float[Array, " m"]) -> "Columns":
         return Columns(materialized(x.T), weights, self.unit, len(x))
@@ -122,6 +148,15 @@ class Columns(Rows):
 
     def squares(self, point: Float[Array, " p"]) -> Float[Array, " n"]:
         return total((column - t) ** 2 for column, t in zip(self.x, point, strict=True))
+
+    def points(self) -> Float[Array, "n p"]:
+        return self.x.T
+
+    def squares_to(self, centers: Float[Array, "k p"], labels: Int[Array, " n"]) -> Array:
+        def pick(squares: Array, j: int) -> Array:
+            return jnp.where(labels == j, self.squares(centers[j]), squares)
+
+        return reduce(pick, range(1, len(centers)), self.squares(centers[0]))
 
     def keys(self, targets: Targets) -> Int[Array, " n"]:
         k = len(targets.centers)
@@ -143,27 +178,40 @@ class Columns(Rows):
 
 
 class Table(Rows):
-    """For many: x is the data itself, (n, p), and only a tile at a time is scaled."""
+    """For many: x is (n, p), and the centres or the coordinates fill the vector lanes."""
+
+    source: tuple[Array, Tile] | None = None  # of a part: the whole, and its place there
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.x.shape[0], self.x.shape[1]
 
+    @property
+    def tile_size(self) -> int:
+        p = self.shape[1]
+        return tile_rows(p if p <= UNROLLED else 4 * p)
+
     def holding(self, x: Float[Array, "m p"], weights: Float[Array, " m"]) -> "Table":
-        return Table(x / self.unit, weights, self.unit, len(x))
+        return Table(x, weights, self.unit, len(x))
 
     def at(self, rows: Int[Array, " m"]) -> Float[Array, "m p"]:
-        return take_rows(self.x, rows) * self.unit
+        return take_rows(self.x, rows)
 
     def part(self, tile: Tile) -> "Table":
-        x = materialized(tile.of(self.x) * self.unit)
-        return Table(x, tile.of(self.weights), jnp.ones_like(self.unit), tile.size)
+        return Table(tile.of(self.x), tile.of(self.weights), self.unit, tile.size, (self.x, tile))
 
     def squares(self, point: Float[Array, " p"]) -> Float[Array, " n"]:
-        return ((self.x * self.unit - point[None]) ** 2).sum(axis=1)
+        return ((self.x - point[None]) ** 2).sum(axis=1)
+
+    def points(self) -> Float[Array, "n p"]:
+        return self.x
+
+    def squares_to(self, centers: Float[Array, "k p"], labels: Int[Array, " n"]) -> Array:
+        return ((self.x - take_rows(centers, labels)) ** 2).sum(axis=1)
 
     def keys(self, targets: Targets) -> Int[Array, " n"]:
-        return targets.keys(self.x)
+        assert self.source is not None
+        return targets.keys(*self.source)
 
     def equal(self, points: Float[Array, "k p"], labels: Int[Array, " n"]) -> Bool[Array, " n"]:
         return (self.x == take_rows(points, labels)).all(axis=1)
@@ -171,9 +219,25 @@ class Table(Rows):
     def force(
         self, centers: Float[Array, "k p"], labels: Int[Array, " n"], pulls: Array | None
     ) -> Float[Array, "k p"]:
-        terms = self.x - take_rows(jnp.concatenate([centers, centers[:1]]), labels)
+        terms = self.x - take_rows(materialized(jnp.pad(centers, [(0, 1), (0, 0)])), labels)
         terms = terms if pulls is None else terms * pulls[:, None]
         return _scattered(terms, labels, len(centers))
+
+    def force_of_weights(
+        self, centers: Array, labels: Array, weights: Array | None, masses: Array, squares: Array
+    ) -> Float[Array, "k p"]:
+        assert self.source is not None
+        whole, tile = self.source
+        if len(whole) < _MANY:
+            return self.force(centers, labels, weights)
+
+        def from_totals() -> Array:
+            terms = tile.of(whole) if weights is None else tile.of(whole) * weights[:, None]
+            return _scattered(terms, labels, len(centers)) - masses[:, None] * centers
+
+        # Looking up each row's centre is slow, and saves no digits unless a cluster is far from 0.
+        near = masses * (centers**2).max(axis=1) <= _NEAR**2 * squares
+        return lax.cond(near.all(), from_totals, lambda: replace(self, x=tile.of(whole)).force(centers, labels, weights))
 
 
 def members(labels: Int[Array, " n"], k: int) -> Bool[Array, "k n"]:
@@ -209,7 +273,10 @@ def _normalised(x: Array, weights: Array | None, largest: Array) -> tuple[Array 
     gaps = jnp.abs(probes - jnp.roll(probes, 1, axis=0)).max(axis=1)
     ranks = ((gaps[None] <= gaps[:, None]) & (gaps[None] > 0)).sum(axis=1)
     typical = jnp.where((gaps > 0) & (4 * ranks >= (gaps > 0).sum()), gaps, largest).min()
-    return weights, jnp.where(largest < np.inf, unit_for(typical, largest), np.nan)
+    unit = unit_for(typical, largest)
+    # Data of an ordinary size is left as it is.
+    unit = jnp.where((unit >= 2**-6) & (unit <= 4) & (largest < 2**60), 1, unit)
+    return weights, jnp.where(largest < np.inf, unit, np.nan)
 
 
 @kernel

@@ -13,7 +13,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.batching import chunk_size, each_sample
 from jaxgkm._numerics.precision import transforming, working_dtype
-from jaxgkm._numerics.sorting import lexical_order, materialized
+from jaxgkm._numerics.fusion import in_one_kernel, materialized
+from jaxgkm._numerics.sorting import lexical_order
 from jaxgkm._numerics.staging import is_float
 from jaxgkm._numerics.status import Status, first_status
 from jaxgkm._numerics.tiles import kernel
@@ -84,9 +85,10 @@ class KMeansSolver(Solver):
     def fit_sample(self, x: Any, weights: Any, key: PRNGKeyArray, init: Any) -> Fit:
         n, p = x.reshape(len(x), -1).shape
         exact = init is None and self._room(n, p, weights is not None) >= 0
-        if transforming() or exact or n * self.k * (p + 2) < _LARGE:
+        large = n * self.k * (p + 2) >= _LARGE and jax.default_backend() == "cpu"
+        if transforming() or exact or not large:
             return super().fit_sample(x, weights, key, init)
-        solver, x, weights = jax.device_put((self, x.reshape(n, p), weights))
+        (solver, weights), x = jax.device_put((self, weights)), x.reshape(n, p)
         return _fit_rows((solver, None if init is not None else key), (x, weights, init, None))
 
     def _fit_batch(self, batch: Batch, key: PRNGKeyArray, init: Array | None) -> Fit:
@@ -101,7 +103,7 @@ class KMeansSolver(Solver):
             source = key if weights is not None or (self.trims and room < n - self.k) else None
         if source is not None and searched_rows(n, self.k) == n:
             source = materialized(Draws.of(key, self.effort, n, self.k))
-        return each_sample(_fit_rows, (self, source), (x, weights, init, proven))
+        return each_sample(partial(in_one_kernel, _fit_rows), (self, source), (x, weights, init, proven))
 
     def _exact_centers(self, batch: Batch, room: int) -> tuple[Float[Array, "R k 1"], Array]:
         power = _POWERS[type(self.penalty)]
@@ -138,7 +140,7 @@ def _searched(
 
     def best(landscape: Landscape, draws: Draws) -> tuple[Array, Array]:
         search = CenterSearch(landscape, solver.k, draws, most_steps=solver.max_iter)
-        pool = landscape.rows.compact(lambda: multistart(search, solver.effort))
+        pool = in_one_kernel(lambda: multistart(search, solver.effort))
         return pool[pool.best].theta.centers, jnp.maximum(pool.starts[pool.best], 1)
 
     if isinstance(source, Draws):
@@ -195,7 +197,7 @@ def _fit_rows(shared: tuple[KMeansSolver, Any], sample: tuple) -> Fit:
         best = found if best is None else _better(best, found)
 
     centers, status, proven = _outcome(landscape, best[0], proven, ordered=own_start)
-    fit = labelled(solver.penalty, landscape, x, centers, status)
+    fit = labelled(solver.penalty, landscape, centers, status)
     return replace(fit, proven=proven, n_best=best[1], n_iter=best[0].steps)
 
 
@@ -225,5 +227,5 @@ def _outcome(
         (jnp.isinf(point.objective) | vanishes, Status.OUT_OF_RANGE),
         (~run.converged & ~proven, Status.NOT_CONVERGED),
     )
-    centers = point.centers / unit
+    centers = point.centers
     return centers if ordered else centers[lexical_order(centers)], status, proven & (status == 0)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxgkm._numerics.fusion import in_one_kernel
+from jaxgkm._numerics.sorting import ascending
 from jaxgkm._numerics.keys import value_of
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import machine_epsilon
@@ -101,9 +103,9 @@ class _Cloud(Landscape):
         )
 
     @property
-    def width(self) -> int:
+    def tile_size(self) -> int:
         # A user's start depends on the mean distance of all the rows, so they make one tile.
-        return super().width if self.criterion.penalty is not None else 0
+        return self.rows.shape[0] if self.criterion.penalty is None else self.rows.tile_size
 
 
 def start_at(criterion: Criterion, centers: Float[Array, "k p"]) -> Float[Array, " z"]:
@@ -142,10 +144,8 @@ def rough_minima(
     effort = Effort(seeds, _SHORT, method._refined, _MOST_STEPS)
     draws = Draws.of(key, effort, landscape.rows.shape[0], method.k)
     search = CenterSearch(landscape, method.k, draws, _MOST_STEPS, accelerated=method.has_loss)
-    run = partial(multistart, search, effort)
-    # A user's method may hold anything.
-    pool = run() if criterion.penalty is None else landscape.rows.compact(run)
-    found, objectives = pool[jnp.argsort(pool.ranks)]
+    pool = in_one_kernel(lambda: multistart(search, effort))
+    found, objectives = pool[ascending(pool.minima.objective)]
     bound = objectives[0] + _MARGIN * landscape.deviation(found.centers[0])
     # Parameters other than centres have not moved yet, so their objectives say little.
     bound = bound if criterion.free == np.prod(criterion.shape) else np.finfo(bound.dtype).max
