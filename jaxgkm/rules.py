@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.checks import Parameter
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.nearest import Targets, unit_for
 from jaxgkm._numerics.precision import compiled, concrete, is_traced, precise
 from jaxgkm._numerics.printing import Printable
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.sorting import ascending, take_rows
 from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
 from jaxgkm.distributions import Cells, Mixture, Normal, StudentT

@@ -1,5 +1,6 @@
 """Models and methods that several test files share."""
 
+import numpy as np
 from design import spherical as spherical
 
 import jaxgkm as gkm
@@ -23,3 +24,8 @@ def training_error(method):
 
 def error_on(F, method):
     return lambda G: gkm.error_rate(gkm.fit(method, G), F)
+
+
+def blobs(n, p, k, apart=4.0, seed=0):
+    rng = np.random.default_rng(seed)
+    return apart * rng.normal(size=(k, p))[rng.integers(k, size=n)] + rng.normal(size=(n, p))

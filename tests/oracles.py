@@ -1,5 +1,8 @@
 """Independent answers, from SciPy and from brute force."""
 
+from functools import cache
+from itertools import combinations, pairwise
+
 import numpy as np
 from scipy import integrate, optimize, stats
 
@@ -86,3 +89,71 @@ def least_cost(x, power, weights=None):
 def derivative(f, at, h):
     """A central difference of fourth order."""
     return (8 * (f(at + h) - f(at - h)) - (f(at + 2 * h) - f(at - 2 * h))) / (12 * h)
+
+
+def least_cost_of_runs(x, k, power, trimmed=0, weights=None):
+    """The least total cost on the line, over every set to trim and every way to cut the rest."""
+    order = np.argsort(x)
+    x, weights = x[order], np.ones(len(x)) if weights is None else weights[order]
+
+    @cache
+    def cost(rows):
+        y, w = x[list(rows)], weights[list(rows)]
+        y = y - y[0]
+        centers = y if power == 1 or not w.sum() else [w @ y / w.sum()]
+        return min(w @ abs(y - center) ** power for center in centers)
+
+    return min(
+        sum(cost(kept[i:j]) for i, j in pairwise((0, *cuts, len(kept))))
+        for kept in combinations(range(len(x)), len(x) - trimmed)
+        for cuts in combinations(range(1, len(kept)), k - 1)
+    )
+
+
+def least_cost_by_table(x, k, power, trimmed=0):
+    """The same from the plain recurrence, which tries every cut."""
+    x, n = np.sort(x), len(x)
+    costs = np.full((n + 1, n + 1), np.inf)
+    for i, j in combinations(range(n + 1), 2):
+        y = x[i:j]
+        center = y.mean() if power == 2 else y[len(y) // 2]
+        costs[i, j] = (abs(y - center) ** power).sum()
+    least = np.where(np.eye(trimmed + 1, n + 1), 0.0, np.inf)
+    for _ in range(k):
+        least = (least[:, :, None] + costs).min(axis=1)
+        for t in range(1, trimmed + 1):
+            least[t, 1:] = np.minimum(least[t, 1:], least[t - 1, :-1])
+    return least[-1, -1]
+
+
+def distances(x, centers):
+    x, centers = (np.asarray(a, float).reshape(len(a), -1) for a in (x, centers))
+    return np.linalg.norm(x[:, None] - centers, axis=2)
+
+
+def mean_penalty(x, centers, omega=np.square, trimmed=0):
+    return np.sort(omega(distances(x, centers).min(axis=1)))[: len(x) - trimmed].mean()
+
+
+def optimised(x, k, omega, trimmed=0, starts=8):
+    """The best of BFGS from random rows, finished by Nelder and Mead's method."""
+    rng = np.random.default_rng(0)
+
+    def objective(t):
+        return mean_penalty(x, t.reshape(k, -1), omega, trimmed)
+
+    firsts = (rng.choice(x, k, replace=False).ravel() + 0.01 for _ in range(starts))
+    best = min((optimize.minimize(objective, t) for t in firsts), key=lambda run: run.fun)
+    best = optimize.minimize(objective, best.x, method="Nelder-Mead", tol=1e-10)
+    centers = best.x.reshape(k, -1)
+    return centers[centers[:, 0].argsort()], best.fun
+
+
+def lloyd(x, centers, steps, trimmed=0):
+    x = np.asarray(x, float)
+    for _ in range(steps):
+        table = distances(x, centers)
+        kept = table.min(axis=1).argsort()[: len(x) - trimmed]
+        rows, labels = x[kept], table[kept].argmin(axis=1)
+        centers = np.stack([rows[labels == j].mean(axis=0) for j in range(len(centers))])
+    return centers

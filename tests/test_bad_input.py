@@ -104,19 +104,44 @@ INVALID = {
     "cannot fit.*no finite mean": lambda: gkm.fit(
         MEANS, gkm.StudentT(2, [0, 0], shape=np.diag([1, 4]))
     ),
+    "trimming 2 of 4 rows leaves fewer than k = 3; lower alpha": lambda: gkm.fit(
+        gkm.GeneralizedKMeans(3, alpha=0.5), np.eye(4)
+    ),
+    "less than the total weight": lambda: gkm.fit(
+        gkm.GeneralizedKMeans(1, n_trimmed=3), gkm.Sample([0, 1], [1, 2])
+    ),
+    "cannot fit: the data has fewer distinct": lambda: gkm.fit(MEDOIDS, np.full((4, 2), 0.1)),
+    "cannot fit.*non-decreasing": lambda: gkm.fit(gkm.GeneralizedKMeans(2, jnp.sin), np.eye(4)),
+    "too large or too small": lambda: gkm.fit(
+        gkm.GeneralizedKMeans(2, penalties.Cauchy(1)), np.append(np.arange(999.0), 1e200)
+    ),
+    "rescale the data": lambda: gkm.fit(
+        gkm.GeneralizedKMeans(2, penalties.Huber(1)), 1e-200 * np.arange(9.0)
+    ),
+    r"shape \(100000000, 5000\) would need about 12,005 GB.*fit a part": lambda: gkm.fit(
+        MEANS, np.broadcast_to(1, (10**8, 5000))
+    ),
+    r"fitting x of shape \(1000000000, 500\)": lambda: gkm.fit_batch(
+        MEANS, np.broadcast_to(1.0, (10**9, 500))
+    ),
+    "GB of memory.*lower k or n_starts": lambda: gkm.fit(
+        gkm.GeneralizedKMeans(2, n_starts=10**12), np.eye(4)
+    ),
+    "the distances would need": lambda: gkm.fit(MEANS, [0, 1]).distances(
+        np.broadcast_to(1.0, 10**12)
+    ),
+    r"init must have shape \(2, 3\) or \(5, 2, 3\)": lambda: gkm.fit_batch(
+        MEANS, np.ones((5, 9, 3)), init=np.eye(2)
+    ),
+    r"weights\[1\] is -1": lambda: gkm.fit_batch(MEANS, np.eye(3), weights=[1, -1, 1]),
+    "F has p = 2, test has p = 1": lambda: gkm.Scenario(PLANE, test=F),
+    'in order with 2 groups.*match="best"': lambda: study(
+        gkm.Scenario(F), method=gkm.GeneralizedKMeans(3)
+    ),
     "key must be": lambda: F.sample(0, 10),
 }
 
-UNSUPPORTED = {
-    "only k = 2": lambda: gkm.fit(gkm.GeneralizedKMeans(3), [1, 2, 3]),
-    "trimming": lambda: gkm.fit(gkm.GeneralizedKMeans(2, alpha=0.1), [1, 2, 3]),
-    "TClust is planned": lambda: gkm.TClust(2),
-    "2 columns": lambda: gkm.fit(MEANS, np.ones((5, 2))),
-    "only on the line": lambda: gkm.Scenario(gkm.Normal([0, 0], 1)),
-    "Squared": lambda: gkm.fit(gkm.GeneralizedKMeans(2, penalties.Huber(1)), [1, 2, 3]),
-    "Absolute": lambda: study(gkm.Scenario(F), method=gkm.GeneralizedKMeans(2, jnp.log1p)),
-    "init": lambda: gkm.fit(MEANS, [1, 2, 3], init=[1, 2]),
-}
+UNSUPPORTED = {"TClust is planned": lambda: gkm.TClust(2)}
 
 
 @pytest.mark.parametrize("message", INVALID)

@@ -1,163 +1,338 @@
-import json
-from pathlib import Path
+"""The search and its steps, on data in any dimension."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracles
-import pandas as pd
 import pytest
-from models import MEANS, MEDOIDS
+from models import MEANS, MEDOIDS, blobs, spherical
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import jaxgkm as gkm
+from jaxgkm import penalties
 
-both_methods = pytest.mark.parametrize("method", [MEANS, MEDOIDS], ids=["means", "medoids"])
-HARD_CASES = [
-    case
-    for case in json.loads((Path(__file__).parent / "reference/hard_inputs.json").read_text())[
-        "cases"
-    ]
-    if case["method"] in ("kmeans", "kmedians")
-    and case["params"].keys() <= {"k", "metric"}
-    and (case["params"]["k"], case["shape"][1:]) == (2, [1])
-]
-
-
-def small_samples(n, count=40):
-    rng = np.random.default_rng(n)
-    while count:
-        x = rng.integers(0, 5, n).astype(float) if count % 2 else rng.standard_t(2, n)
-        weights = rng.integers(0, 4, n)
-        if len(set(x[weights > 0])) > 1:
-            count -= 1
-            yield x, weights
+PENALTIES = {
+    "squared": (penalties.Squared(), np.square),
+    "absolute": (penalties.Absolute(), abs),
+    "huber": (penalties.Huber(1.0), lambda r: np.where(r < 1, r**2 / 2, r - 0.5)),
+    "cauchy": (penalties.Cauchy(1.5), lambda r: np.log1p((r / 1.5) ** 2)),
+    "tukey": (penalties.Tukey(3.0), lambda r: 1.5 * (1 - np.maximum(1 - r**2 / 9, 0) ** 3)),
+    "fourth power": (penalties.Power(4.0), lambda r: r**4),
+    "power 1.2": (penalties.Power(1.2), lambda r: r**1.2),
+    "own": (lambda r: -jnp.exp(-(r**2) / 4), lambda r: -np.exp(-(r**2) / 4)),
+}
+X = np.concatenate([blobs(56, 2, 3, seed=2), [[9, 9], [-12, 3], [0, 14], [1, 13]]])
+unconverged = pytest.mark.filterwarnings("ignore:.*the search did not converge")
 
 
-@both_methods
-@pytest.mark.parametrize("n", [2, 3, 6, 9])
-def test_equals_brute_force(method, n):
-    power = 2 if method is MEANS else 1
-    for x, weights in small_samples(n):
-        for w in None, weights:
-            fit = gkm.fit(method, gkm.Sample(x, w))
-            distances = abs(x[:, None] - fit.centers.T)
-            assert_allclose(fit.objective, oracles.least_cost(x, power, w), atol=1e-14)
-            assert_allclose(
-                fit.objective, np.average(distances.min(1) ** power, weights=w), atol=1e-14
-            )
-            assert_allclose(distances[np.arange(n), fit.labels], distances.min(1), atol=1e-14)
+def method_for(name, k=3, **options):
+    return gkm.GeneralizedKMeans(k, PENALTIES[name][0], **options)
 
 
-@both_methods
-def test_a_larger_sample_equals_the_best_split(method):
-    location, power = (np.mean, 2) if method is MEANS else (np.median, 1)
-    x = np.random.default_rng(0).standard_t(3, (5, 777))
-    for row, centers in zip(np.sort(x), gkm.fit_batch(method, x).centers[..., 0], strict=True):
-        splits = (np.split(row, [size]) for size in range(1, len(row)))
-        best = min(
-            splits, key=lambda parts: sum((abs(p - location(p)) ** power).sum() for p in parts)
-        )
-        assert_allclose(centers, [location(part) for part in best], 1e-12)
+@pytest.mark.parametrize("trimmed", [0, 6])
+@pytest.mark.parametrize("name", PENALTIES)
+def test_equals_a_general_optimiser_from_many_starts(name, trimmed):
+    omega, fit = PENALTIES[name][1], gkm.fit(method_for(name, n_trimmed=trimmed), X)
+    centers, least = oracles.optimised(X, 3, omega, trimmed, starts=20)
+    assert_allclose(fit.objective, oracles.mean_penalty(X, fit.centers, omega, trimmed), 1e-12)
+    assert fit.objective <= least + 1e-12
+    if fit.objective > least - 1e-8:
+        assert_allclose(fit.centers, centers, atol=1e-4)
+    table = oracles.distances(X, fit.centers)
+    kept = table.min(axis=1).argsort().argsort() < len(X) - trimmed
+    assert_array_equal(fit.labels, np.where(kept, table.argmin(axis=1), -1))
 
 
-@both_methods
-def test_weights_act_as_repeated_rows_at_any_scale(method):
+@unconverged
+@pytest.mark.parametrize("alpha", [0.0, 0.2])
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        *(PENALTIES[name][0] for name in ("squared", "absolute", "tukey")),
+        *map(penalties.Power, (0.5, 4, 12)),
+    ],
+    ids=["squared", "absolute", "tukey", "root", "fourth", "twelfth"],
+)
+def test_the_objective_never_rises(penalty, alpha):
     rng = np.random.default_rng(0)
-    for x, _ in small_samples(6):
-        weights = 1 + rng.multinomial(6, np.ones(6) / 6)
-        expected = gkm.fit(method, np.repeat(x, weights)).centers
-        for factor in 1, 0.1, 1e-200, 1e200:
-            assert_allclose(
-                gkm.fit(method, gkm.Sample(x, factor * weights)).centers, expected, atol=1e-13
-            )
+    starts = np.concatenate([rng.normal(scale=5, size=(4, 3, 2)), X[:12].reshape(4, 3, 2)])
+    methods = (gkm.GeneralizedKMeans(3, penalty, alpha, max_iter=i, tol=0.0) for i in range(25))
+    samples = np.broadcast_to(X, (8, *X.shape))
+    path = np.array([gkm.fit_batch(method, samples, init=starts).objective for method in methods])
+    assert (np.diff(path, axis=0) <= 1e-13 * path[1:]).all()
+    assert (path[-1] < path[0])[:4].all()
 
 
-@both_methods
-@pytest.mark.parametrize(("shift", "scale"), [(1e8, 1.0), (0.0, 1e-200), (0.0, 1e150), (3.0, 0.37)])
-def test_shifting_and_rescaling_carry_through(method, shift, scale):
-    groups = np.array([0, 0, 1, 0, 1, 1, 0, 1, 1])
-    for x, _ in small_samples(9):
-        base, moved = gkm.Sample(x, groups=groups), gkm.Sample(shift + scale * x, groups=groups)
-        first, second = gkm.fit(method, base), gkm.fit(method, moved)
-        assert_allclose((second.centers - shift) / scale, first.centers, atol=3e-8)
-        assert gkm.error_rate(second, moved) == gkm.error_rate(first, base)
+@unconverged
+@pytest.mark.parametrize(
+    ("n", "p", "k", "trimmed", "dtype", "shift"),
+    [
+        (300, 2, 4, 30, float, 0),
+        (3000, 3, 5, 0, float, 1e8),
+        (500, 7, 40, 0, float, 0),
+        (900, 40, 3, 50, float, 0),
+        (2000, 24, 150, 0, float, 0),
+        (140_001, 12, 18, 0, np.float32, 0),
+        (140_001, 12, 18, 0, np.float32, 1e4),
+        (600_001, 5, 5, 9999, float, 0),
+    ],
+)
+def test_from_given_centres_the_steps_are_lloyd_s(n, p, k, trimmed, dtype, shift):
+    x = (shift + blobs(n, p, k, apart=1.0)).astype(dtype)
+    steps, tolerance = (3, 1e-7) if dtype is float else (1, 1e-3)
+    fit = gkm.fit(gkm.GeneralizedKMeans(k, n_trimmed=trimmed, max_iter=steps), x, init=x[:k])
+    assert fit.centers.dtype == dtype
+    assert_allclose(fit.centers, oracles.lloyd(x, x[:k], steps, trimmed), 0, tolerance)
+    assert_allclose(fit.objective, oracles.mean_penalty(x, fit.centers, trimmed=trimmed), 1e-6)
+    nearest, kept = oracles.distances(x, fit.centers).argmin(axis=1), fit.labels >= 0
+    assert kept.sum() == n - trimmed
+    assert_array_equal(fit.labels[kept], nearest[kept])
+    assert_array_equal(fit.predict(x), nearest)
 
 
-@both_methods
-@pytest.mark.parametrize("outlier", [-1e300, -1e17, 1e12])
-def test_a_huge_outlier_costs_the_other_rows_nothing(method, outlier):
-    x = np.array([0.1, 0.2, 0.6, outlier])
-    location = np.mean if method is MEANS else np.median
-    assert_allclose(gkm.fit(method, x).centers[:, 0], sorted([location(x[:3]), outlier]), 1e-14)
+def test_a_loose_tolerance_still_waits_for_the_labels_to_repeat():
+    x = blobs(400, 2, 1)
+    loose, strict = (gkm.fit(gkm.GeneralizedKMeans(4, tol=t), x, init=x[:4]) for t in (0.5, 0.0))
+    assert_array_equal(loose.centers, strict.centers)
+    assert loose.n_iter == strict.n_iter > 5
 
 
-def test_values_at_the_ends_of_the_range():
-    x = [1e308, -1e308, -1.7e308, 1.5e308]
-    assert_allclose(gkm.fit(MEANS, x).centers[:, 0], [-1.35e308, 1.25e308])
-    assert gkm.fit(MEANS, [1, 1 + 2**-52]).labels.tolist() == [0, 1]
-
-
-def test_a_small_cluster_near_zero_keeps_its_digits():
-    x = np.array([0.1, 0.2, 1e13, 1e13 + 1, 1e13 + 2])
-    assert_allclose(gkm.fit(MEANS, x).centers[:, 0], [0.15, 1e13 + 1], 1e-14)
-
-
-@pytest.mark.parametrize("case", HARD_CASES, ids=lambda case: case["id"])
-def test_hard_inputs(case):
-    x, expect = np.array(case["X"], case["dtype"]), case["expect"]
-    fit = gkm.fit(MEANS if case["method"] == "kmeans" else MEDOIDS, gkm.Sample(x, case["weights"]))
-    total = sum(case["weights"] or [len(x)])
-    assert abs(fit.objective * total - expect["objective_sum"]) <= expect["objective_atol"]
-    if "centers" in expect:
-        assert (abs(fit.centers - expect["centers"]) <= expect["centers_atol"]).all()
-
-
-@both_methods
-@pytest.mark.parametrize("shape", [(300, 40), (37, 5000)])
-def test_fit_batch_equals_vmap_of_fit_even_in_float32(method, shape):
-    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    batch = gkm.fit_batch(method, x)
-    assert batch.centers.dtype == batch.objective.dtype == np.float32
-    routes = jax.vmap(lambda row: gkm.fit(method, row)), jax.jit(lambda x: gkm.fit_batch(method, x))
-    for other in (route(x) for route in routes):
-        assert_array_equal(batch.centers, other.centers)
-        assert_array_equal(batch.labels, other.labels)
-        assert_allclose(batch.objective, other.objective, 1e-5)
-
-
-@both_methods
-def test_a_bad_replicate_fails_alone(method):
-    x = np.random.default_rng(0).normal(size=(5, 9))
-    good = gkm.fit_batch(method, x)
-    x[0, 3], x[1, 0], x[2] = np.nan, -np.inf, 4.0
-    with pytest.warns(RuntimeWarning, match="3 of 5 replicates failed"):
-        fit = gkm.fit_batch(method, x)
-    assert fit.status.tolist() == [gkm.Status.NOT_FINITE] * 2 + [gkm.Status.TOO_FEW_VALUES, 0, 0]
-    assert np.isnan(fit.centers[:3]).all()
-    assert np.isnan(fit.objective[:3]).all()
-    assert (fit.labels[:3] == -1).all()
-    assert_array_equal(fit.centers[3:], good.centers[3:])
-    assert_array_equal(fit.predict(x[4]), [[-1] * 9] * 3 + [good.predict(x[4])[3], good.labels[4]])
-
-
-@both_methods
-def test_gradients_reach_the_rows(method):
-    x = np.array([0.3, 5.0, 0.1, 6.0, 0.9], np.float32)
-    expected = [1 / 3, 0, 1 / 3, 0, 1 / 3] if method is MEANS else [1, 0, 0, 0, 0]
+@pytest.mark.parametrize("name", ["squared", "absolute", "cauchy"])
+@pytest.mark.parametrize("alpha", [0.0, 0.15])
+def test_integer_weights_equal_repeated_rows(name, alpha):
+    weights = np.random.default_rng(0).multinomial(100, np.ones(len(X)) / len(X))
+    method = method_for(name, alpha=alpha)
+    repeated = gkm.fit(method, np.repeat(X, weights, axis=0))
+    x = np.where(weights[:, None] > 0, X, 1e300)
+    fits = [gkm.fit(method, gkm.Sample(x, factor * weights)) for factor in (1, 0.1, 1e-200)]
+    fits.append(gkm.fit(method_for(name, n_trimmed=int(100 * alpha)), gkm.Sample(x, weights)))
+    for fit in fits:
+        assert_allclose(fit.centers, repeated.centers, atol=1e-8)
+        assert_allclose(fit.objective, repeated.objective, 1e-12)
     assert_allclose(
-        jax.jit(jax.grad(lambda x: gkm.fit(method, x).centers[0, 0]))(x), expected, 1e-6
+        gkm.objective(method, fit.centers, gkm.Sample(X, weights)), fit.objective, 1e-12
     )
 
 
-def test_a_contaminated_sample_is_a_weighted_one():
-    G = gkm.contaminate(gkm.Sample([0, 1, 5, 6]), 9.0, 0.2)
-    assert_allclose(gkm.fit(MEANS, G).centers[:, 0], [0.5, 20 / 3])
-    assert_allclose(gkm.fit(MEDOIDS, G).centers[:, 0], [0.5, 6])
+def test_the_row_at_the_edge_is_split_and_keeps_its_label():
+    sample = gkm.Sample([[0, 0], [1, 0], [5, 0], [90, 0]], [4, 3, 2, 1])
+    fit = gkm.fit(gkm.GeneralizedKMeans(1, alpha=0.25), sample)
+    assert_allclose(fit.centers, [[5.5 / 7.5, 0]])
+    assert fit.labels.tolist() == [0, 0, 0, -1]
+    assert gkm.fit(gkm.GeneralizedKMeans(1, alpha=0.3), sample).labels.tolist() == [0, 0, -1, -1]
 
 
-def test_data_as_people_hold_it():
-    values = [3, 250, 7, 240, 5, 245]
-    column = pd.Series(values, dtype="Int64")
-    strided = np.repeat(np.array(values, ">f8"), 2)[::2]
-    for data in values, np.array(values, np.uint8)[:, None], column, column.to_frame(), strided:
-        assert_allclose(gkm.fit(MEANS, data).centers[:, 0], [5, 245])
+@pytest.mark.parametrize("name", ["squared", "absolute", "huber"])
+def test_shifts_rotations_and_scales_carry_through(name):
+    x, rotation = blobs(150, 3, 2, apart=1.0), stats.ortho_group.rvs(3, random_state=0)
+    method = method_for(name, 5, alpha=0.1)
+    base = gkm.fit(method, x)
+    scales = [1.0] if name == "huber" else [1e-200, 3e150]
+    for shift, scale in (1e7, 1.0), *((0.0, scale) for scale in scales):
+        moved = gkm.fit(method, shift + scale * x @ rotation)
+        centers = (moved.centers - shift) / scale @ rotation.T
+        order = centers[:, 0].argsort()
+        assert_allclose(centers[order], base.centers, atol=1e-7)
+        assert_allclose(moved.radius / scale, base.radius, 1e-7)
+        assert_array_equal(np.append(order.argsort(), -1)[moved.labels], base.labels)
+
+
+@pytest.mark.parametrize("name", ["squared", "absolute", "cauchy"])
+def test_a_large_sample_approaches_its_distribution(name):
+    F, method = spherical(2), method_for(name, 2, alpha=0.1)
+    found, limit = gkm.fit(method, F.sample(jax.random.key(0), 300_000)), gkm.fit(method, F)
+    assert_allclose(found.centers, limit.centers, atol=0.03)
+    assert_allclose([found.objective, found.radius], [limit.objective, limit.radius], 0.01)
+
+
+@pytest.mark.parametrize("p", [1, 2, 40])
+def test_spatial_medians_on_and_near_rows(p):
+    rng, method = np.random.default_rng(p), gkm.GeneralizedKMeans(1, MEDOIDS.penalty)
+    x = rng.integers(-2, 3, size=(300, 7, p)) * 0.1
+    x[::2, 1], x[::3, 2] = x[::2, 0], x[::3, 0] * (1 + 2**-50)
+    for start in x[:, :1], x[:, :1] + 1e-13, x.mean(axis=1, keepdims=True):
+        gaps = x - gkm.fit_batch(method, x, init=start).centers
+        lengths = np.linalg.norm(gaps, axis=2, keepdims=True)
+        # At the optimum, the rows under the centre can balance the others' pull.
+        pull = np.linalg.norm(
+            (gaps / np.where(lengths > 1e-12, lengths, np.inf)).sum(axis=1), axis=1
+        )
+        assert (pull <= (lengths <= 1e-12).sum(axis=(1, 2)) + 1e-6).all()
+
+
+def test_a_median_that_is_a_row_is_that_row_exactly():
+    x = np.array([[0.1, 0.7], [1.1, 0.7], [-0.4001, 0.7 + 0.75**0.5]])
+    assert_array_equal(gkm.fit(gkm.GeneralizedKMeans(1, MEDOIDS.penalty), x).centers, x[:1])
+
+
+def test_a_concave_penalty_finds_the_best_pair_of_rows():
+    x = blobs(40, 1, 2)[:, 0]
+    least = min(oracles.mean_penalty(x, [a, b], np.sqrt) for a in x for b in x)
+    assert_allclose(gkm.fit(gkm.GeneralizedKMeans(2, penalties.Power(0.5)), x).objective, least)
+
+
+@pytest.mark.parametrize(("method", "n"), [(MEANS, 500), (MEDOIDS, 500), (MEANS, 200_000)])
+def test_a_handful_of_outliers_get_the_centre_that_they_deserve(method, n):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(10_000 // n + 1, n, 2)) + rng.choice([-1, 1], (10_000 // n + 1, n, 1)) * [
+        1,
+        0,
+    ]
+    x[:, :3] = [-n if method is MEDOIDS else -(n**0.5), 0]
+    assert (gkm.fit_batch(method, x).centers[:, 0] == x[:, 0]).all()
+
+
+@pytest.mark.parametrize("spare", [0, -1])
+def test_trimming_that_just_covers_the_outliers_of_a_large_sample(spare):
+    x = blobs(100_000, 2, 2)
+    x[:5000] += 1e4
+    fit = gkm.fit(gkm.GeneralizedKMeans(2, n_trimmed=5000 + spare), x)
+    assert (fit.centers.max() > 5000) == (spare < 0)
+
+
+@pytest.mark.parametrize(("p", "k"), [(2, 3), (40, 20)])
+@pytest.mark.parametrize(
+    ("dtype", "outlier"), [(float, -1.7e308), (float, 1e20), (np.float32, 1e37)]
+)
+def test_one_huge_outlier_costs_the_other_rows_nothing(p, k, dtype, outlier):
+    x = blobs(30 * k, p, k, apart=10.0).astype(dtype)
+    clean, tolerance = gkm.fit(gkm.GeneralizedKMeans(k), x), 1e-12 if dtype is float else 1e-5
+    x = np.insert(x, 0, outlier, axis=0)
+    trimmed = gkm.fit(gkm.GeneralizedKMeans(k, n_trimmed=1), x)
+    isolated = gkm.fit(gkm.GeneralizedKMeans(k + 1), x)
+    assert_allclose(trimmed.centers, clean.centers, atol=tolerance)
+    assert_allclose(
+        np.delete(isolated.centers, isolated.labels[0], 0), clean.centers, atol=tolerance
+    )
+    assert_allclose(isolated.objective * len(x) / (len(x) - 1), clean.objective, tolerance)
+
+
+@pytest.mark.parametrize("name", ["absolute", "cauchy", "tukey"])
+def test_a_robust_penalty_barely_notices_how_remote_an_outlier_is(name):
+    x, method = blobs(2000, 2, 1), method_for(name, 1)
+    near, far = (gkm.fit(method, np.insert(x, 0, outlier, axis=0)) for outlier in (1e9, 1e100))
+    assert_allclose(far.centers, near.centers, atol=1e-8)
+
+
+def test_empty_clusters_are_repaired_and_init_keeps_its_order():
+    start = [[1e6, 0], [0, 0], [0, 0], [-1e300, 0]]
+    for name in "squared", "absolute":
+        assert set(gkm.fit(method_for(name, 4), X, init=start).labels) == {0, 1, 2, 3}
+    best = gkm.fit(method_for("squared"), X)
+    again = gkm.fit(method_for("squared"), X, init=best.centers[::-1])
+    assert_array_equal(again.labels, 2 - best.labels)
+
+
+def test_the_fit_reports_its_search():
+    easy = gkm.fit(gkm.GeneralizedKMeans(2, n_starts=10), blobs(200, 2, 2, apart=50.0))
+    assert (easy.n_best, easy.converged, easy.proven) == (10, True, False)
+    assert gkm.fit(gkm.GeneralizedKMeans(12, n_starts=10), blobs(200, 2, 1)).n_best <= 2
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert not gkm.fit(method_for("huber", max_iter=1), X).converged
+
+
+def test_using_a_fit():
+    fit, new = gkm.fit(method_for("squared", alpha=0.1), X), 5 * blobs(3000, 2, 1, apart=0.0)
+    table = oracles.distances(new, fit.centers)
+    assert_allclose(fit.distances(new), table, 1e-14)
+    assert_allclose(fit.distances([3e300, 4e300]), [5e300] * 3)
+    assert_array_equal(fit.predict(new), table.argmin(axis=1))
+    assert_array_equal(fit.is_trimmed(new), table.min(axis=1) > fit.radius)
+    assert_array_equal(fit.is_trimmed(X), fit.labels < 0)
+    assert not gkm.fit(method_for("squared"), X).is_trimmed(new).any()
+
+    line = gkm.fit(gkm.GeneralizedKMeans(2, n_trimmed=1), [1, 2, 3, 11, 13, 99])
+    assert_array_equal(line.distances(0), [2, 12])
+    assert str(line).splitlines() == [
+        "Fit of k = 2 to n = 6 rows, p = 1",
+        "Objective: 0.8, proven optimal",
+        "Trimmed: 1 of the rows, beyond a distance of 1",
+        "cluster  rows  centre",
+        "-------  ----  ------",
+        "0        3     2",
+        "1        2     12",
+    ]
+
+
+@pytest.mark.parametrize(("name", "p"), [("squared", 1), ("absolute", 2), ("own", 3)])
+def test_batches_and_transformations_agree(name, p):
+    x = blobs(5 * 80, p, 3).reshape(5, 80, p).astype(np.float32)
+    method = method_for(name, alpha=0.1)
+    batch = gkm.fit_batch(method, x)
+    assert_array_equal(batch.labels[3], gkm.fit(method, x[3]).labels)
+    assert_array_equal(batch.is_trimmed(x[3])[3], batch.labels[3] < 0)
+    routes = (
+        jax.jit(jax.vmap(lambda x: gkm.fit(method, x))),
+        jax.jit(lambda x: gkm.fit_batch(method, x)),
+    )
+    for other in (route(x) for route in routes):
+        assert_allclose(other.centers, batch.centers, atol=1e-3)
+        assert_array_equal(other.labels, batch.labels)
+
+    x[0, 3], x[1, 0], x[2] = np.nan, np.inf, 4.0
+    with pytest.warns(RuntimeWarning, match="3 of 5 replicates failed"):
+        spoilt = gkm.fit_batch(method, x)
+    assert spoilt.status.tolist() == [gkm.Status.NOT_FINITE] * 2 + [gkm.Status.TOO_FEW_VALUES, 0, 0]
+    assert np.isnan(spoilt.centers[:3]).all()
+    assert_array_equal(spoilt.centers[3:], batch.centers[3:])
+    assert "2: success" in str(spoilt)
+
+
+def test_a_batch_takes_weights():
+    weights, method = np.random.default_rng(0).random((3, len(X))), method_for("cauchy", alpha=0.1)
+    batch = gkm.fit_batch(method, [X] * 3, weights=weights)
+    assert_allclose(batch.centers[2], gkm.fit(method, gkm.Sample(X, weights[2])).centers, 1e-8)
+
+
+def test_vmap_over_alpha_trims_whole_rows():
+    alphas = jnp.array([0.0, 0.07, 0.29, 0.41, 0.415])
+    for x in blobs(100, 1, 2), blobs(100, 2, 2):
+        fits = jax.vmap(lambda alpha, x=x: gkm.fit(gkm.GeneralizedKMeans(2, alpha=alpha), x))(
+            alphas
+        )
+        assert (fits.labels < 0).sum(axis=1).tolist() == [0, 7, 29, 41, 41]
+
+
+def test_new_numbers_compile_nothing(compilations):
+    def work(alpha, count, delta, seed):
+        for trimming in {"alpha": alpha}, {"n_trimmed": count}:
+            method = gkm.GeneralizedKMeans(
+                3, penalties.Huber(delta), **trimming, max_iter=99 + seed
+            )
+            gkm.fit(method, X + seed, jax.random.key(seed))
+            gkm.fit_batch(method, [X + seed] * 3)
+
+    work(0.1, 3, 1.0, 0)
+    compilations.clear()
+    work(np.float64(0.001), 7, 2, 1)
+    assert not compilations
+
+
+@pytest.mark.parametrize("name", ["huber", "absolute"])
+def test_derivatives_equal_finite_differences(name):
+    rng = np.random.default_rng(0)
+    weights, drift, change = 1 + rng.random(len(X)), rng.normal(size=X.shape), rng.random(len(X))
+
+    def results(t):
+        penalty = penalties.Huber(1 + t) if name == "huber" else MEDOIDS.penalty
+        method = gkm.GeneralizedKMeans(3, penalty, 0.1 + t / 10, tol=0.0)
+        fit = gkm.fit(method, gkm.Sample(X + t * drift, weights + t * change))
+        return jnp.append(fit.centers, jnp.stack([fit.objective, fit.radius]))
+
+    with jax.enable_x64(True):
+        slope = jax.jit(jax.jacrev(results))
+        assert_allclose(slope(0.0), oracles.derivative(results, 0.0, 1e-4), atol=1e-7)
+        assert_allclose(jax.jacfwd(slope)(0.0), oracles.derivative(slope, 0.0, 1e-4), atol=1e-6)
+
+
+def test_a_contaminated_sample_and_its_local_influence():
+    method, point = method_for("absolute", alpha=0.11), X[0] + 0.3
+
+    def centers(eps):
+        return gkm.fit(method, gkm.contaminate(gkm.Sample(X), point, eps)).centers
+
+    weighted = gkm.Sample(np.vstack([X, point]), np.append(np.ones(60), 15))
+    assert_allclose(centers(0.2), gkm.fit(method, weighted).centers, atol=1e-8)
+    local = gkm.influence(lambda G: gkm.fit(method, G).centers, gkm.Sample(X), point, local=True)
+    assert_allclose(local, (4 * centers(1e-4) - centers(2e-4) - 3 * centers(0)) / 2e-4, atol=1e-2)

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from models import MEANS, MEDOIDS, normals
+from models import MEANS, MEDOIDS, normals, spherical
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
@@ -139,3 +139,50 @@ def test_progress(capsys):
     assert "100%" in capsys.readouterr().err
     values(gkm.Scenario(normals()), progress=False)
     assert not capsys.readouterr().err
+
+
+THREE = gkm.Mixture([gkm.Normal(m, 0.8) for m in ([-2, 0], [2, 0], [0, 3])], [0.3, 0.3, 0.4])
+
+
+@pytest.mark.parametrize(
+    ("F", "outlier", "method", "match"),
+    [
+        (normals(0.4, 3.0), -9.0, gkm.GeneralizedKMeans(2, alpha=0.2), None),
+        (normals(0.4, 3.0), -9.0, gkm.GeneralizedKMeans(3, gkm.penalties.Huber(1.0)), "best"),
+        (spherical(3), [50.0, 0, 0], gkm.GeneralizedKMeans(2, jnp.log1p, alpha=0.1), None),
+        (spherical(2), gkm.Normal([0, 0], 5), MEDOIDS, "order"),
+        (THREE, [9.0, 9.0], gkm.GeneralizedKMeans(3), None),
+    ],
+)
+def test_any_method_in_any_dimension_is_scored_as_error_rate_does(F, outlier, method, match):
+    statistics = {
+        "training": lambda fit, sample: gkm.error_rate(fit, sample, match),
+        "gap": lambda fit, sample: fit.objective - gkm.objective(method, fit.centers, sample),
+    }
+    size = method.k * F.dimension
+    statistics |= {f"t{i}": lambda fit, _, i=i: fit.centers.ravel()[i] for i in range(size)}
+    scenario, methods = gkm.Scenario(F, outlier, 0.1, design="fixed"), {"m": method}
+    found = values(scenario, 60, 5, methods, statistics=statistics, match=match)[0]
+    assert_allclose(found[0], found[2], atol=1e-14)
+    assert_allclose(found[3], 0, atol=1e-12)
+    tested = [gkm.error_rate(t.reshape(method.k, -1), F, match) for t in found[4:].T]
+    assert_allclose(found[1], tested, 1e-9)
+
+
+@pytest.mark.parametrize("design", ["iid", "fixed"])
+def test_samples_in_space_follow_the_scenario(design):
+    cov = np.array([[2.0, 0.6], [0.6, 1.0]])
+    F = gkm.Mixture([gkm.Normal([1e8, 0], cov=cov), gkm.StudentT(5, [1e8, 9])], [0.3, 0.7])
+    statistics = {
+        "outliers": lambda _, sample: (sample.x[:, 1] == 40).sum(),
+        "first group": lambda _, sample: (sample.groups == 0).sum(),
+        "product": lambda _, s: jnp.where(s.groups == 0, (s.x[:, 0] - 1e8) * s.x[:, 1], 0).sum(),
+    }
+    scenario = gkm.Scenario(F, [1e8, 40.0], 0.1, group=1, design=design)
+    options = {"methods": {"means": MEANS}, "statistics": statistics}
+    found = values(scenario, 20, 2000, **options)[0]
+    first = 6 if design == "fixed" else 5.4
+    errors = abs(found[2:].mean(axis=1) - [2, first, 0.6 * first])
+    assert (errors <= 3.5 * stats.sem(found[2:], axis=1)).all()
+    assert (found[2].std() == 0) == (design == "fixed")
+    assert_allclose(values(scenario, 20, 30, chunk_size=7, **options)[0], found[:, :30], 1e-12)

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose
 
 import jaxgkm as gkm
 from jaxgkm import penalties
+from jaxgkm._numerics.fusion import in_one_kernel, materialized
 from jaxgkm._numerics.precision import ONE_CORE_EACH
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.sorting import prefix_sums
 
 X = np.array([-3.0, 0.7, 2.5])
@@ -166,10 +166,19 @@ def test_xla_still_honours_the_hints_that_speed_leans_on():
     assert any("xla_cpu_small_call" in call for call in calls)
 
 
+def test_one_kernel_may_ignore_an_argument_or_hold_a_sort():
+    def work(x, y):
+        return [in_one_kernel(f, x, y) for f in (lambda a, _: 2 * a, lambda a, b: jnp.sort(a) + b)]
+
+    assert_allclose(jax.jit(work)(-X, X), [-2 * X, X - X[::-1]], 1e-6)
+
+
 def test_lowers_for_a_gpu_without_calling_the_host():
     def everything(x, prior):
         curve = gkm.influence(training_error(MEDOIDS), normals(prior), x[0], group=0)
-        return gkm.fit_batch(MEANS, x), curve, gkm.bayes_error(normals(prior))
+        trimmed = [gkm.GeneralizedKMeans(3, penalty, 0.2) for penalty in (MEANS.penalty, jnp.log1p)]
+        fits = [gkm.fit_batch(method, x) for method in (MEANS, *trimmed)]
+        return fits, curve, gkm.bayes_error(normals(prior))
 
     traced = jax.jit(everything).trace(jnp.ones((4, 9)), 0.3)
     assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()

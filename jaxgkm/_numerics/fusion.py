@@ -33,7 +33,8 @@ def materialized(tree: PyTree) -> PyTree:
 
 def _is_self_contained(jaxpr: Jaxpr) -> bool:
     return not any(
-        _CALLS.search(eqn.primitive.name) or eqn.primitive in _ALGEBRA
+        _CALLS.search(eqn.primitive.name)
+        or eqn.primitive in _ALGEBRA
         or not all(map(_is_self_contained, jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns
     )

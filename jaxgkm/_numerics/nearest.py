@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgkm._numerics.keys import index_of, power_of_two, tagged
 from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.keys import index_of, power_of_two, tagged
 from jaxgkm._numerics.sorting import take_rows
 from jaxgkm._numerics.tiles import Tile
 
@@ -43,15 +43,21 @@ def unit_for(typical: Float[Array, ""], largest: Float[Array, ""]) -> Float[Arra
 def _first_best(scores: Float[Array, "k m"]) -> Int[Array, " m"]:
     """`argmax` down the columns, as a knockout, which keeps to whole vectors."""
     k = len(scores)
-    places = jnp.broadcast_to(jnp.arange(k, dtype=f"i{scores.dtype.itemsize}")[:, None], scores.shape)
+    places = jnp.broadcast_to(
+        jnp.arange(k, dtype=f"i{scores.dtype.itemsize}")[:, None], scores.shape
+    )
     while len(scores) > 1:
         size = len(scores) if len(scores) <= 4 * UNROLLED else UNROLLED
         padding = [(0, -len(scores) % size), (0, 0)]
-        heats = [jnp.pad(a, padding, mode="edge").reshape(-1, size, a.shape[1]) for a in (scores, places)]
+        heats = [
+            jnp.pad(a, padding, mode="edge").reshape(-1, size, a.shape[1]) for a in (scores, places)
+        ]
         scores, places = heats[0][:, 0], heats[1][:, 0]
         for j in range(1, size):
             wins = heats[0][:, j] > scores
-            scores, places = (jnp.where(wins, a[:, j], b) for a, b in zip(heats, (scores, places), strict=True))
+            scores, places = (
+                jnp.where(wins, a[:, j], b) for a, b in zip(heats, (scores, places), strict=True)
+            )
     return places[0]
 
 
@@ -79,7 +85,11 @@ class Targets(NamedTuple):
         """Each row's least squared distance, tagged with that centre."""
         if self.expandable is None:
             return self._by_differences(x, tile)
-        return lax.cond(self.expandable, lambda: self._by_products(tile.of(x)), lambda: self._by_differences(x, tile))
+        return lax.cond(
+            self.expandable,
+            lambda: self._by_products(tile.of(x)),
+            lambda: self._by_differences(x, tile),
+        )
 
     def _by_differences(self, x: Array, tile: Tile) -> Array:
         k, p = self.centers.shape

@@ -1,15 +1,14 @@
 """Sorting, prefix sums and selection, in the forms that are fast on each platform."""
 
-from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
 from jaxgkm._numerics.fusion import in_one_kernel, materialized
 
@@ -77,7 +76,9 @@ def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
     """
 
     plain = partial(jnp.cumsum, axis=0)
-    return lax.platform_dependent(lax.stop_gradient(x), cpu=partial(in_one_kernel, _accumulate), default=plain)
+    return lax.platform_dependent(
+        lax.stop_gradient(x), cpu=partial(in_one_kernel, _accumulate), default=plain
+    )
 
 
 def _accumulate(x: Array) -> Array:

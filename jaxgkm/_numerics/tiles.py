@@ -19,6 +19,7 @@ from jaxgkm._numerics.precision import FOR_ROWS, transforming
 
 T = TypeVar("T")
 
+
 def kernel(function: Callable[..., T]) -> Callable[..., T]:
     """Compile a function, unless its caller is being compiled. Keyword arguments are static."""
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.normal import LEAST_TAIL
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm.distributions.elliptical import Elliptical
 from jaxgkm.distributions.line import Family
 from jaxgkm.distributions.measure import Measure

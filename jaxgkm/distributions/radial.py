@@ -12,9 +12,9 @@ from jax.scipy.special import erfc, gammaln
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxgkm._numerics import student
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.quadrature import stretched
-from jaxgkm._numerics.fusion import materialized
 
 # A normal density is below 1e-13 of its peak beyond this many standard deviations.
 _NORMAL_REACH = 7.7

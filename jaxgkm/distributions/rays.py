@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxgkm._numerics.quadrature import BLOCK, block_count, crowded_at_ends, gauss_block, stretched
 from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.quadrature import BLOCK, block_count, crowded_at_ends, gauss_block, stretched
 from jaxgkm.distributions.corners import View, pinch, pinched_slices, slice_corners, turning_points
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan, azimuth_ends, sine_power

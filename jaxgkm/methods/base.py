@@ -122,7 +122,9 @@ def _distances_of_tile(shared: tuple[Array, Array], tile: Tile) -> tuple[None, A
 @partial(compiled, options=FOR_ROWS)
 def _distances(centers: Float[Array, "k p"], x: Array) -> Float[Array, "*m k"]:
     rows, shape = _as_rows(x, centers.shape[1])
-    table = over_tiles(_distances_of_tile, (centers, rows), len(rows), tile_rows(2 * sum(centers.shape)))[1]
+    table = over_tiles(
+        _distances_of_tile, (centers, rows), len(rows), tile_rows(2 * sum(centers.shape))
+    )[1]
     return table.reshape(*shape, len(centers))
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxgkm._numerics.batching import in_float64
-from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.sorting import argsort, prefix_sums, sort, take_rows
 
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.sorting import first_maximum
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm.methods.base import Fit

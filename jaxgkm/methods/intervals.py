@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import cut_slack, power_of_two
 from jaxgkm._numerics.monge import best_predecessors, padded_length
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.sorting import prefix_sums, take_rows
 
 # The most entries that the programme may fill, k · n · (trimmed rows + 1): with and without trimming.
@@ -128,12 +128,12 @@ def _best_runs(
     """
     index, m = costs.ends.index, len(costs.potential)
 
-    def score(left: tuple[_End, Array], j: _End) -> Array:
-        return left[1] + costs.gain(left[0], j)
+    def score(i: Array, left: tuple, j: Array, right: tuple) -> Array:
+        return left[0] + costs.gain(_End(i, *left[1:]), _End(j, *right))
 
     def add_cluster(before: Array) -> tuple[Array, Array]:
-        left = costs.ends, materialized(costs.potential - before)
-        scores, first = best_predecessors(score, left, costs.ends, n + 1)
+        left = materialized(costs.potential - before), *costs.ends[1:]
+        scores, first = best_predecessors(score, left, costs.ends[1:], n + 1)
         return costs.potential - scores, first
 
     def trim_one_more(t: Array, state: tuple) -> tuple:
@@ -159,7 +159,7 @@ def _best_runs(
             if k > 2:
                 cost, later = lax.scan(layer, cost, (state[0][1:], previous[1:]))
                 least, current = map(jnp.concatenate, zip((least, current), later, strict=True))
-            origins = origins.at[t].set(current)
+            origins = lax.dynamic_update_index_in_dim(origins, current, t, axis=0)
         # The last cluster has only one end to try.
         totals = cost - costs.potential - costs.gain(costs.ends, costs.end(stop))
         totals = materialized(jnp.where(index < stop, totals + costs.potential[stop], np.inf))

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, as_values, cut_slack, mass, upper_cut
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.sorting import prefix_sums
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
@@ -25,7 +25,9 @@ def labelled(
 ) -> Fit:
     """The centres are in the rows' units."""
     shared = _labeller(centers), landscape.rows, centers
-    _, (labels, squares) = over_tiles(_label, shared, landscape.rows.shape[0], landscape.tile_size // 2)
+    _, (labels, squares) = over_tiles(
+        _label, shared, landscape.rows.shape[0], landscape.tile_size // 2
+    )
     return _scored(penalty, landscape, centers, labels, squares, status)
 
 
@@ -69,7 +71,9 @@ def _scored(
     status: Array,
 ) -> Fit:
     weights, unit, radius = landscape.rows.weights, landscape.rows.unit, None
-    labels, squares, weights = jax.tree.map(lambda a: a[: landscape.rows.count], (labels, squares, weights))
+    labels, squares, weights = jax.tree.map(
+        lambda a: a[: landscape.rows.count], (labels, squares, weights)
+    )
     if landscape.trimmed is not None:
         weights, gone, edge = _trim(squares, weights, landscape.trimmed)
         labels, radius = jnp.where(gone, -1, labels), (jnp.sqrt(edge) / unit).astype(centers.dtype)
@@ -86,5 +90,7 @@ def _scored(
     lost &= ~(penalty.value(reach) == penalty.value(reach * np.inf))
     status = first_status((failed(status), status), (lost, Status.OUT_OF_RANGE), (True, status))
     bad = failed(status)
-    centers, objective, radius = nan_where(bad, (centers / unit, objective.astype(centers.dtype), radius))
+    centers, objective, radius = nan_where(
+        bad, (centers / unit, objective.astype(centers.dtype), radius)
+    )
     return Fit(centers, objective, jnp.where(bad, -1, labels), status, radius)

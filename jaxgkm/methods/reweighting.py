@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, as_values, index_of, mass, tagged, upper_cut, value_of
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles, repeat_while
 from jaxgkm.methods.rows import Rows, by_cluster, members
 from jaxgkm.penalties import Penalty, Squared

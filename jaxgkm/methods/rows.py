@@ -5,10 +5,8 @@ the other rows their digits.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
-from typing import TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -17,10 +15,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.batching import aligned_copy
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, as_values, tagged
 from jaxgkm._numerics.nearest import UNROLLED, Targets, total, unit_for
 from jaxgkm._numerics.precision import transforming, working_dtype
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.sorting import take_rows
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles, tile_rows
 
@@ -237,7 +235,11 @@ class Table(Rows):
 
         # Looking up each row's centre is slow, and saves no digits unless a cluster is far from 0.
         near = masses * (centers**2).max(axis=1) <= _NEAR**2 * squares
-        return lax.cond(near.all(), from_totals, lambda: replace(self, x=tile.of(whole)).force(centers, labels, weights))
+        return lax.cond(
+            near.all(),
+            from_totals,
+            lambda: replace(self, x=tile.of(whole)).force(centers, labels, weights),
+        )
 
 
 def members(labels: Int[Array, " n"], k: int) -> Bool[Array, "k n"]:

@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, index_of, tagged, value_of
 from jaxgkm._numerics.nearest import squared_gaps
-from jaxgkm._numerics.fusion import materialized
 from jaxgkm.methods.multistart import Effort, Minimum, Problem
 from jaxgkm.methods.reweighting import Landscape, Limits
 

@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.batching import chunk_size, each_sample
-from jaxgkm._numerics.precision import transforming, working_dtype
 from jaxgkm._numerics.fusion import in_one_kernel, materialized
+from jaxgkm._numerics.precision import transforming, working_dtype
 from jaxgkm._numerics.sorting import lexical_order
 from jaxgkm._numerics.staging import is_float
 from jaxgkm._numerics.status import Status, first_status
@@ -103,7 +103,9 @@ class KMeansSolver(Solver):
             source = key if weights is not None or (self.trims and room < n - self.k) else None
         if source is not None and searched_rows(n, self.k) == n:
             source = materialized(Draws.of(key, self.effort, n, self.k))
-        return each_sample(partial(in_one_kernel, _fit_rows), (self, source), (x, weights, init, proven))
+        return each_sample(
+            partial(in_one_kernel, _fit_rows), (self, source), (x, weights, init, proven)
+        )
 
     def _exact_centers(self, batch: Batch, room: int) -> tuple[Float[Array, "R k 1"], Array]:
         power = _POWERS[type(self.penalty)]
@@ -112,7 +114,9 @@ class KMeansSolver(Solver):
         def solve_all(batch: Batch, trimmed: Array) -> tuple[Array, Array]:
             line = batch.line
             rows = jax.tree.map(jnp.transpose, (line.values, line.weights))
-            return each_sample(lambda _, sample: solve(*sample), None, (*rows, trimmed))
+            return each_sample(
+                lambda _, sample: in_one_kernel(solve, *sample), None, (*rows, trimmed)
+            )
 
         trimmed = jnp.asarray(self.n_trimmed).astype(np.int32)
         possible = trimmed <= room

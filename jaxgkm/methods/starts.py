@@ -1,7 +1,6 @@
 """Starts for Newton's method: the minima that the search finds on a cloud that stands for a law."""
 
 import math
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -11,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.fusion import in_one_kernel
-from jaxgkm._numerics.sorting import ascending
 from jaxgkm._numerics.keys import value_of
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import machine_epsilon
+from jaxgkm._numerics.sorting import ascending
 from jaxgkm._numerics.tiles import Tile
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.elliptical import dot

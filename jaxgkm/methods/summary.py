@@ -39,7 +39,7 @@ def _of_one(fit: "Fit") -> Iterator[str]:
         starts = f", reached by {fit.n_best} of the starts" if fit.n_best is not None else ""
         yield f"Objective: {fit.objective:.6g}{proof or starts}"
     if fit.radius is not None:
-        count = "" if fit.labels is None else f" {np.sum(fit.labels < 0):,} rows"
+        count = "" if fit.labels is None else f" {np.sum(fit.labels < 0):,} of the rows,"
         yield f"Trimmed:{count} beyond a distance of {fit.radius:.6g}"
     for name, value in (fit.parameters or {}).items():
         yield f"{name}: {value}"

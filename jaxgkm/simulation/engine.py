@@ -13,8 +13,8 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.checks import point_shape
-from jaxgkm._numerics.precision import FOR_ROWS, prepared
 from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.precision import FOR_ROWS, prepared
 from jaxgkm._numerics.staging import Staged
 from jaxgkm._numerics.status import failed, nan_where
 from jaxgkm.distributions import Distribution, Sample
