@@ -61,7 +61,7 @@ def test_the_objective_never_rises(penalty, alpha):
     samples = np.broadcast_to(X, (8, *X.shape))
     path = np.array([gkm.fit_batch(method, samples, init=starts).objective for method in methods])
     assert (np.diff(path, axis=0) <= 1e-13 * path[1:]).all()
-    assert (path[-1] < path[0])[:4].all()
+    assert path[-1].mean() < 0.9 * path[0].mean()
 
 
 @unconverged
@@ -83,7 +83,9 @@ def test_from_given_centres_the_steps_are_lloyd_s(n, p, k, trimmed, dtype, shift
     steps, tolerance = (3, 1e-7) if dtype is float else (1, 1e-3)
     fit = gkm.fit(gkm.GeneralizedKMeans(k, n_trimmed=trimmed, max_iter=steps), x, init=x[:k])
     assert fit.centers.dtype == dtype
-    assert_allclose(fit.centers, oracles.lloyd(x, x[:k], steps, trimmed), 0, tolerance)
+    assert_allclose(
+        fit.centers - shift, oracles.lloyd(x - shift, x[:k] - shift, steps, trimmed), 0, tolerance
+    )
     assert_allclose(fit.objective, oracles.mean_penalty(x, fit.centers, trimmed=trimmed), 1e-6)
     nearest, kept = oracles.distances(x, fit.centers).argmin(axis=1), fit.labels >= 0
     assert kept.sum() == n - trimmed

@@ -57,8 +57,8 @@ def root_by_chord(
 
 
 def implicit_roots(
-    equations: Callable[[Array], Array], roots: Float[Array, " m"]
-) -> Float[Array, " m"]:
+    equations: Callable[[Array], Array], roots: Float[Array, "m *p"]
+) -> Float[Array, "m *p"]:
     """As `implicit_root`, where equation i involves root i alone."""
     return _root(_solve_separate, Staged(equations, roots), roots, None)
 
@@ -79,7 +79,10 @@ def _solve_by_chord(
 
 
 def _solve_separate(equations: Staged, roots: Array, change: Array, _: None) -> Array:
-    return change / derivative(equations)(roots)
+    if roots.ndim == 1:
+        return change / derivative(equations)(roots)
+    blocks = jax.jacfwd(lambda shift: equations(roots + shift[None]))(jnp.zeros_like(roots[0]))
+    return (jnp.linalg.inv(blocks) * change[:, None]).sum(axis=2)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -37,7 +37,7 @@ def squared_gaps(
 
 def unit_for(typical: Float[Array, ""], largest: Float[Array, ""]) -> Float[Array, ""]:
     """A power of 2 that takes a typical length to about 1, and lets no difference overflow."""
-    return 1 / power_of_two(jnp.maximum(typical, largest / np.finfo(largest.dtype).max * 16))
+    return 1 / power_of_two(jnp.maximum(typical, largest * float(4 * np.finfo(largest.dtype).tiny)))
 
 
 def _first_best(scores: Float[Array, "k m"]) -> Int[Array, " m"]:

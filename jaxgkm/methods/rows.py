@@ -108,7 +108,7 @@ class Rows(eqx.Module):
 
     @abstractmethod
     def equal(self, points: Float[Array, "k p"], labels: Int[Array, " n"]) -> Bool[Array, " n"]:
-        """Whether each row is its cluster's point."""
+        """Whether each row is its cluster's point, but for rounding."""
 
     @abstractmethod
     def force(
@@ -162,8 +162,11 @@ class Columns(Rows):
         return reduce(jnp.minimum, each)
 
     def equal(self, points: Float[Array, "k p"], labels: Int[Array, " n"]) -> Bool[Array, " n"]:
+        slack = _rounding(points)
+
         def is_point(j: int) -> Array:
-            return reduce(jnp.logical_and, map(jnp.equal, self.x, points[j]), labels == j)
+            gaps = (jnp.abs(column - t) for column, t in zip(self.x, points[j], strict=True))
+            return reduce(jnp.logical_and, (gap <= slack[j] for gap in gaps), labels == j)
 
         return reduce(jnp.logical_or, map(is_point, range(len(points))))
 
@@ -212,7 +215,8 @@ class Table(Rows):
         return targets.keys(*self.source)
 
     def equal(self, points: Float[Array, "k p"], labels: Int[Array, " n"]) -> Bool[Array, " n"]:
-        return (self.x == take_rows(points, labels)).all(axis=1)
+        gaps = jnp.abs(self.x - take_rows(points, labels))
+        return (gaps <= take_rows(_rounding(points), labels)[:, None]).all(axis=1)
 
     def force(
         self, centers: Float[Array, "k p"], labels: Int[Array, " n"], pulls: Array | None
@@ -240,6 +244,12 @@ class Table(Rows):
             from_totals,
             lambda: replace(self, x=tile.of(whole)).force(centers, labels, weights),
         )
+
+
+def _rounding(points: Float[Array, "k p"]) -> Float[Array, " k"]:
+    """A few of their last digits, unless those matter beside the typical length of 1."""
+    eps = np.finfo(points.dtype).eps
+    return materialized(jnp.minimum(32 * eps * jnp.abs(points).max(axis=1), eps**0.5))
 
 
 def members(labels: Int[Array, " n"], k: int) -> Bool[Array, "k n"]:
@@ -277,7 +287,7 @@ def _normalised(x: Array, weights: Array | None, largest: Array) -> tuple[Array 
     typical = jnp.where((gaps > 0) & (4 * ranks >= (gaps > 0).sum()), gaps, largest).min()
     unit = unit_for(typical, largest)
     # Data of an ordinary size is left as it is.
-    unit = jnp.where((unit >= 2**-6) & (unit <= 4) & (largest < 2**60), 1, unit)
+    unit = jnp.where((unit >= 2**-6) & (unit <= 4) & (largest < 2.0**60), 1, unit)
     return weights, jnp.where(largest < np.inf, unit, np.nan)
 
 

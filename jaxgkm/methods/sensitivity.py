@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ops import segment_max, segment_min, segment_sum
 from jaxtyping import Array, Float, Int
 
-from jaxgkm._numerics.derivatives import implicit_root
+from jaxgkm._numerics.derivatives import implicit_roots
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.status import failed, nan_where
 from jaxgkm.methods.base import Fit
@@ -73,27 +74,28 @@ def _from_rows(
         masses = masses.at[edge].add((1 - alpha) * given.sum() - n_trimmed - masses.sum())
     masses /= lax.stop_gradient(masses.max())
 
-    def center(j: Array) -> Array:
-        return _center(penalty, x, jnp.where(labels == j, masses, 0.0), centers[j])
-
-    residuals = x - (moved := lax.map(center, jnp.arange(len(centers))))[labels]
+    moved = _centers(penalty, x, masses, labels, centers)
+    residuals = x - moved[labels]
     objective = (masses * jax.vmap(penalty.vector_loss)(residuals)).sum() / masses.sum()
     radius = Absolute().vector_loss(residuals[edge]) if trims else None
     return nan_where(failed(status), (moved, objective, radius))
 
 
-def _center(penalty: Penalty, x: Array, masses: Array, center: Array) -> Float[Array, " p"]:
-    """The root of Σ mass · ω(x − t), unless it is stuck to a row, which it then follows."""
-    inside = (masses > 0)[:, None]
+def _centers(
+    penalty: Penalty, x: Array, masses: Array, labels: Array, centers: Array
+) -> Float[Array, "k p"]:
+    """Each is the root of Σ mass · ω(x − t), unless it is stuck to a row, which it then follows."""
+    inside, own, k = (masses > 0)[:, None], centers[labels], len(centers)
     if type(penalty) is Absolute and x.shape[1] == 1:
-        below = jnp.where(inside & (x <= center[None]), x, -np.inf).max(axis=0)
-        return below / 2 + jnp.where(inside & (x >= center[None]), x, np.inf).min(axis=0) / 2
-    under = inside & (x == center[None]).all(axis=1, keepdims=True)
-    row = jnp.where(under, x, 0.0).sum(axis=0) / jnp.maximum(under.sum(), 1)
-    stuck = under.any() & (penalty.is_sharp | (under == inside).all())
+        below = segment_max(jnp.where(inside & (x <= own), x, -np.inf), labels, k)
+        return below / 2 + segment_min(jnp.where(inside & (x >= own), x, np.inf), labels, k) / 2
+    under = inside & (x == own).all(axis=1, keepdims=True)
+    counts, sizes = (segment_sum(rows.astype(x.dtype), labels, k) for rows in (under, inside))
+    rows = segment_sum(jnp.where(under, x, 0.0), labels, k) / jnp.maximum(counts, 1)
+    stuck = (counts > 0) & (penalty.is_sharp | (counts == sizes))
 
-    def equation(t: Array) -> Array:
-        scores = jax.vmap(penalty.vector_score)(x - t[None])
-        return jnp.where(stuck, t - row, (masses[:, None] * scores).sum(axis=0))
+    def equations(t: Array) -> Array:
+        scores = masses[:, None] * jax.vmap(penalty.vector_score)(x - t[labels])
+        return jnp.where(stuck, t - rows, segment_sum(scores, labels, k))
 
-    return implicit_root(equation, center)
+    return implicit_roots(equations, centers)
