@@ -124,7 +124,8 @@ suppressMessages(library(tclust)); a <- commandArgs(TRUE); set.seed(1)
 x <- matrix(readBin(a[1], "double", 1e8), ncol = as.integer(a[2]), byrow = TRUE)
 input <- file("stdin", "r")
 while (length(readLines(input, 1))) {
-  cat(sprintf("%.17g", tkmeans(x, as.integer(a[3]), as.numeric(a[4]))$centers), "\\n"); flush(stdout())
+  fit <- tkmeans(x, as.integer(a[3]), as.numeric(a[4]))
+  cat(sprintf("%.17g", fit$centers), "\\n"); flush(stdout())
 }
 """
 

@@ -17,6 +17,7 @@ error = lambda G: gkm.error_rate(gkm.fit(means, G), F)
 CALLS = [
     "gkm.fit(means, x)",
     "gkm.fit_batch(means, np.tile(x, (1000, 1)))",
+    "gkm.fit(three, grid(400))",
     "gkm.fit(means, F)",
     "gkm.bayes_error(F)",
     "gkm.influence(error, F, x)",

@@ -1,4 +1,4 @@
-"""The peak memory of a study of n = 500 and of influence at 100,000 points, in fresh processes."""
+"""The peak memory of a study, of influence at 100,000 points and of a large fit, each run alone."""
 
 import subprocess
 import sys
@@ -15,17 +15,32 @@ import numpy as np
 from bench_space import ours
 ours("r", np.random.default_rng(0).normal(size=(100_000, {})), order=2)()
 """
+FIT = """
+import sys, warnings, numpy as np, jaxgkm as gkm
+from timing import seconds
+warnings.filterwarnings("ignore", "the search did not converge")
+x = np.random.default_rng(0).standard_normal(({0}, 16), np.float32)
+method = gkm.GeneralizedKMeans(16, alpha={1}, max_iter=20)
+warm = min(seconds(lambda: gkm.fit(method, x, init={2})) for _ in range(3))
+print(f"{{warm:.2f}} s", end=", ", file=sys.stderr)
+"""
 PEAK = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
 
 
 def peak(label, script):
     output = subprocess.check_output([sys.executable, "-c", script + PEAK], cwd=sys.path[0])
     megabytes = int(output) / 1024
-    print(f"{label}: {megabytes:.0f} MB")
+    print(f"{label}: {megabytes:.0f} MB", flush=True)
     return megabytes
 
 
 if __name__ == "__main__":
     small, large = (peak(f"{n:,} replicates", STUDY.format(n)) for n in (100_000, 1_000_000))
     influence = max(peak(f"influence, p = {p}", INFLUENCE.format(p)) for p in (2, 50))
-    sys.exit(not (large < min(MOST_MB, MOST_GROWTH * small) and influence < MOST_INFLUENCE_MB))
+    fits = [
+        peak(f"fit, {n:,} rows, α = {alpha}, init={init}", FIT.format(n, alpha, init))
+        for alpha, init in ((0, "x[:16]"), (0, None), (0.1, None))
+        for n in (10**6, 10**7)
+    ]
+    met = large < min(MOST_MB, MOST_GROWTH * small) and influence < MOST_INFLUENCE_MB
+    sys.exit(not (met and max(fits) < 3 * 64 * 10**7 / 2**20))

@@ -1,11 +1,15 @@
-"""Draw the pictures of Ruwet's talk on the error rate and its influence functions."""
+"""Draw the pictures of Ruwet's talk: clusterings, the error rate and its influence functions."""
 
+from functools import partial
+
+from opening import opening
 from options import parse, save_figures
 from slide_figures import FIGURES
 
 
 def main(arguments=None):
-    save_figures(FIGURES, parse(arguments, __doc__, 0, "not used: nothing here is random").out)
+    options = parse(arguments, __doc__, 0, "not used: one sample is drawn")
+    save_figures({"opening": partial(opening, options.seed), **FIGURES}, options.out)
 
 
 if __name__ == "__main__":

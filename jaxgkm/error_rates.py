@@ -92,7 +92,7 @@ def as_match(match: Match | None, p: int) -> Match:
 
 
 def error_of_cells(rule: Rule, F: Distribution, match: Match, scramble: Callable[[], Any]) -> Array:
-    """The error of a rule with flat boundaries. `scramble` is called if quasi-Monte Carlo is needed."""
+    """For a rule with flat boundaries. `scramble` is called if quasi-Monte Carlo is needed."""
     if F.dimension == 1:
         return _error_on_line(rule, F, match=match)
     few = not isinstance(rule, NearestCenter) or len(rule.centers) <= 3

@@ -1,6 +1,7 @@
 """Classification rules: nearest centre, cut-offs on the line, a half-space, and Bayes."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.nearest import Targets, unit_for
-from jaxgkm._numerics.precision import compiled, concrete, is_traced, precise
+from jaxgkm._numerics.precision import FOR_ROWS, compiled, concrete, is_traced, precise
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.sorting import ascending, take_rows
 from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
@@ -239,7 +240,7 @@ class Bayes(Rule):
         return self._groups.likeliest(x)
 
 
-@compiled
+@partial(compiled, options=FOR_ROWS)
 def _predict(rule: Rule, x: Array) -> Array:
     unknown = sum(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(rule)) > 0
     if rule.dimension > 1:

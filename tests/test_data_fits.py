@@ -338,3 +338,22 @@ def test_a_contaminated_sample_and_its_local_influence():
     assert_allclose(centers(0.2), gkm.fit(method, weighted).centers, atol=1e-8)
     local = gkm.influence(lambda G: gkm.fit(method, G).centers, gkm.Sample(X), point, local=True)
     assert_allclose(local, (4 * centers(1e-4) - centers(2e-4) - 3 * centers(0)) / 2e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("name", ["squared", "absolute"])
+def test_trimming_loses_no_cluster_of_repeated_rows(name, p):
+    x = np.repeat([[0.1], [0.7], [0.9]], [12, 7, 1], axis=0) * np.ones(p)
+    fit = gkm.fit(method_for(name, alpha=0.2), x)
+    assert_allclose(fit.centers[:, 0], [0.1, 0.7, 0.9], 1e-15)
+    assert (fit.labels < 0).sum() == 4
+    with pytest.raises(ValueError, match="fewer distinct values"):
+        gkm.fit(method_for(name, 4, alpha=0.2), x)
+
+
+@pytest.mark.parametrize("trimmed", [0, 7])
+def test_the_objective_at_any_centres(trimmed):
+    method, centers = method_for("huber", n_trimmed=trimmed), X[:3] + 0.5
+    expected = oracles.mean_penalty(X, centers, PENALTIES["huber"][1], trimmed)
+    assert_allclose(gkm.objective(method, centers, X), expected, 1e-13)
+    assert_allclose(jax.jit(lambda t: gkm.objective(method, t, X))(centers), expected, 1e-5)

@@ -1,13 +1,21 @@
 import csv
 
 import conjecture
+import opening
 import slide_figures
 import slides
 
 
 def test_the_script_draws_every_figure(tmp_path):
     slides.main(["--out", str(tmp_path)])
-    assert {path.stem for path in tmp_path.glob("*.png")} == set(slide_figures.FIGURES)
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"opening", *slide_figures.FIGURES}
+
+
+def test_the_opening_shows_2_means_break_down_and_the_others_hold():
+    clean, spoilt = ([fit.centers for fit in opening.fits(x)] for x in opening.samples(0))
+    moves = [abs(a - b).max() for a, b in zip(clean, spoilt, strict=True)]
+    assert moves[0] > 5
+    assert max(moves[1:]) < 0.5
 
 
 def test_the_conjecture_on_a_small_grid(tmp_path, capsys):

@@ -67,7 +67,7 @@ def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
 def each_sample(function: Callable[[Any, Any], PyTree], shared: PyTree, samples: PyTree) -> PyTree:
     """`function(shared, sample)` along the leading axis. It has no derivative.
 
-    On the CPU samples take turns, under a caller's `vmap` too, so each loops only as long as it must.
+    On the CPU they take turns, under a caller's `vmap` too, so each loops only as long as it must.
     """
     if jax.default_backend() != "cpu":
         return jax.vmap(function, in_axes=(None, 0))(shared, samples)
@@ -115,7 +115,7 @@ def map_chunks(
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """XLA uses such an array in place. Any other it copies, and then runs, on threads of its own."""
+    """XLA uses such an array in place. Any other it copies, and runs, on threads of its own."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

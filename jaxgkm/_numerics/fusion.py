@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 T = TypeVar("T")
 
-# Primitives that call a library, which one kernel cannot: by a part of the name, and linear algebra.
+# Primitives that call a library, which one kernel cannot: by name, and all of linear algebra.
 _CALLS = re.compile("callback|conv_|debug|dot_general|ffi|fft|scatter|sort|top_k")
 _ALGEBRA = {value for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
 
@@ -41,7 +41,7 @@ def _is_self_contained(jaxpr: Jaxpr) -> bool:
 
 
 def in_one_kernel(function: Callable[..., T], *args: Any) -> T:
-    """`function(*args)`, compiled whole if it can be. Calling small kernels costs more than they do."""
+    """`function(*args)`, compiled whole if it can be: a small kernel costs less than its call."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
 
     inputs = [*traced.consts, *jax.tree.leaves(args)]

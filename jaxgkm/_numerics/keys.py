@@ -1,7 +1,7 @@
 """Floats that are not negative, as integers in the same order.
 
-XLA's `argmin` and `sort` are slow on the CPU. But an index can ride in a key's last bits, which costs
-the value as many bits, and a quantile can be found by counting.
+XLA's `argmin` and `sort` are slow on the CPU. But an index can ride in a key's last bits, which
+costs the value as many bits, and a quantile can be found by counting.
 """
 
 from typing import Any, NamedTuple

@@ -77,7 +77,7 @@ def best_predecessors(
 
     i, candidates = jax.tree.map(lambda a: a[None], (jnp.arange(m, dtype=np.int32), left))
     j, ends = jax.tree.map(lambda a: a[:, None], every(m // count))
-    known = score(*jax.tree.map(lambda a: a[:, :1], (i, candidates)), j, ends)
+    known = score(i[:, :1], jax.tree.map(lambda a: a[:, :1], candidates), j, ends)
     best = jnp.maximum(keys(i, j, score(i, candidates, j, ends) - known).max(axis=1), 0)
     for radix in radices:
         known, best = refine(best, radix)

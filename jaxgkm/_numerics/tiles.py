@@ -1,7 +1,7 @@
 """Passes over many rows, a cache-sized tile at a time.
 
-Code built on these runs in two ways. Under `jit` it is one program on one core. Called as it is, its
-loops run in Python and each pass is shared among the cores, which suits one large sample.
+Code built on these runs in two ways. Under `jit` it is one program on one core. Called as it is,
+its loops run in Python and each pass is shared among the cores, which suits one large sample.
 """
 
 from collections.abc import Callable

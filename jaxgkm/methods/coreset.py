@@ -9,11 +9,17 @@ from jaxgkm._numerics.keys import as_keys, as_values, upper_cut
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.tiles import over_tiles
-from jaxgkm.methods.reweighting import keys_of_tile
+from jaxgkm.methods.landscape import keys_of_tile
 from jaxgkm.methods.rows import Rows
 
 # The share of the subset that goes to the rows farthest from the rest.
 _REMOTE = 0.25
+
+
+def searched_rows(n: int, k: int) -> int:
+    """How many rows the search looks at. Its result is then finished on them all."""
+    enough = max(2**14, 64 * k)
+    return n if n <= 4 * enough else enough
 
 
 def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:

@@ -63,7 +63,7 @@ class Criterion:
         # A penalty's kinks may take a search to find, and do not move with the centres.
         self._cells = None if self.penalty is None else method.boundaries(like)
 
-    def pack(self, theta: Theta, radius: Array) -> Float[Array, " z"]:
+    def pack(self, theta: Theta, radius: Any) -> Float[Array, " z"]:
         return jnp.append(_flat(theta), radius) if self.method.trims else _flat(theta)
 
     def theta(self, z: Float[Array, " z"]) -> Theta:

@@ -41,9 +41,8 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
     array([0, 0, 0, 1, 1, 1], dtype=int32)
     """
     require_method("method", method)
-    require_room(
-        "data", np.shape(data.x) if isinstance(data, Sample) else getattr(data, "shape", ()), data
-    )
+    if isinstance(data, Sample) or not isinstance(data, Distribution):
+        _require_room_for("data", data.x if isinstance(data, Sample) else data, axes=1)
     F = as_distribution("data", data)
     init = None if init is None else _as_centers("init", init, method, F)
     if not isinstance(F, Sample):
@@ -73,7 +72,7 @@ def fit_batch(
         weights: Frequencies for all the samples, (n,), or for each, (R, n).
     """
     require_method("method", method)
-    require_room("x", getattr(x, "shape", ()), x, axes=2)
+    _require_room_for("x", x, axes=2)
     x = checks.as_points("x", x, axes=2)
     (replicates, n), p = x.shape[:2], x[0, 0].size
     if init is not None:
@@ -131,21 +130,21 @@ def _as_centers(name: str, centers: Any, method: Method, F: Distribution) -> Any
     return centers
 
 
-def require_room(name: str, shape: tuple[int, ...], data: Any = None, axes: int = 1) -> None:
+def _require_room_for(name: str, data: Any, axes: int) -> None:
     """Refuse samples that are too large, before anything reads them."""
-    if len(shape) < axes:
-        return
-    n, values = shape[axes - 1], math.prod(shape[axes - 1 :])
+    shape = getattr(data, "shape", ())
+    if len(shape) >= axes:
+        itemsize = 4 if getattr(data, "dtype", None) == np.float32 else 8
+        samples, n, p = math.prod(shape[: axes - 1]), shape[axes - 1], math.prod(shape[axes:])
+        require_room(f"fitting {name} of shape {shape}", samples, n, p * itemsize)
+
+
+def require_room(what: str, samples: int, n: int, row_bytes: int) -> None:
     if n > _MOST_ROWS:
-        raise ValueError(
-            f"a sample may have at most {_MOST_ROWS:,} rows, but n is {n:,}; fit a random part of it"
-        )
-    samples, dtype = math.prod(shape[: axes - 1]), getattr(getattr(data, "x", data), "dtype", None)
+        raise ValueError(f"a sample may have at most {_MOST_ROWS:,} rows, but n is {n:,}")
     # The data and its labels; then two copies of the sample in hand, and its rows' results.
-    size = (4 if dtype == np.float32 else 8) * values * (samples + 2) + n * (4 * samples + 50)
-    checks.require_memory(
-        f"fitting {name} of shape {shape}", size, "fit a part of it, or use float32"
-    )
+    size = n * (samples * (row_bytes + 4) + 2 * row_bytes + 50)
+    checks.require_memory(what, size, "fit a part of the data at a time, or use float32")
 
 
 def _fit_samples(shared: tuple[Solver, PRNGKeyArray], chunk: tuple) -> Fit:

@@ -1,11 +1,11 @@
 """The exact k-means and k-medians of data on the line, trimmed or not, by dynamic programming.
 
 Each cluster is a run of the sorted rows, whose cost prefix sums give at once. The least cost of the
-first j rows in m clusters follows from that in m − 1, and a trimmed row is a step that costs nothing.
+first j rows in m clusters follows from that in m − 1, and a trimmed row is a step of no cost.
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +17,8 @@ from jaxgkm._numerics.keys import cut_slack, power_of_two
 from jaxgkm._numerics.monge import best_predecessors, padded_length
 from jaxgkm._numerics.sorting import prefix_sums, take_rows
 
-# The most entries that the programme may fill, k · n · (trimmed rows + 1): with and without trimming.
-_MOST_TRIMMED, _MOST_PLAIN = 2**19, 2**28
+# The most entries to fill, k · n · (trimmed rows + 1), with and without trimming.
+_MOST_TRIMMED, _MOST_PLAIN = 2**19, 2**27
 # Rounding, as a share of the least cost: what is sought, and what still counts as a proof.
 _SOUGHT, _PROOF = 1e-10, 1e-6
 _MOST_ROUNDS = 8
@@ -34,7 +34,7 @@ def most_trimmed(n: int, k: int, trims: bool) -> int:
 class _End(NamedTuple):
     """A place between two rows, with the sums of what comes before it."""
 
-    index: Int[Array, "..."]
+    row: Int[Array, "..."]  # the one after it
     mass: Float[Array, "..."]
     total: Float[Array, "..."]
 
@@ -80,12 +80,12 @@ class _Squares(_Costs):
         self.potential = _sums_before(self.weights * self.y**2)
 
     def gain(self, i: _End, j: _End) -> Array:
-        mass = j.mass - i.mass if self.weighted else (j.index - i.index).astype(float)
+        mass = j.mass - i.mass if self.weighted else (j.row - i.row).astype(float)
         return (j.total - i.total) ** 2 / jnp.where(mass > 0, mass, np.inf)
 
     def centers(self, x: Array, unit: Array, i: _End, j: _End) -> Array:
-        offsets = (j.total - i.total) / (j.mass - i.mass) - self.y[i.index]
-        return jnp.clip(x[i.index] + offsets / unit, x[i.index], x[j.index - 1])
+        offsets = (j.total - i.total) / (j.mass - i.mass) - self.y[i.row]
+        return jnp.clip(x[i.row] + offsets / unit, x[i.row], x[j.row - 1])
 
 
 class _Distances(_Costs):
@@ -103,18 +103,18 @@ class _Distances(_Costs):
     def gain(self, i: _End, j: _End) -> Array:
         """Σ |x − median| is the sum over the upper half less the sum over the lower half."""
         if not self.weighted:
-            return take_rows(self.halves, i.index + j.index) - i.total - j.total
+            return take_rows(self.halves, i.row + j.row) - i.total - j.total
         level = (i.mass + j.mass) / 2
         middle = self.end(self._row_at(level))
-        return 2 * (middle.total + (level - middle.mass) * self.y[middle.index]) - i.total - j.total
+        return 2 * (middle.total + (level - middle.mass) * self.y[middle.row]) - i.total - j.total
 
     def centers(self, x: Array, unit: Array, i: _End, j: _End) -> Array:
-        twice = i.index + j.index
+        twice = i.row + j.row
         rows = (twice - 1) >> 1, twice >> 1
         if self.weighted:
             level = (i.mass + j.mass) / 2
             rows = self._row_at(level * (1 - self.slack)), self._row_at(level * (1 + self.slack))
-        lower, upper = (x[jnp.clip(row, i.index, j.index - 1)] for row in rows)
+        lower, upper = (x[jnp.clip(row, i.row, j.row - 1)] for row in rows)
         return lower / 2 + upper / 2
 
 
@@ -126,7 +126,7 @@ def _best_runs(
     `least[m, j]` is the least cost of j rows in m + 1 clusters with up to t trimmed, for each t in
     turn. `origins[t, m, j]` codes that last cluster's first row, and the t at its end.
     """
-    index, m = costs.ends.index, len(costs.potential)
+    index, m = costs.ends.row, len(costs.potential)
 
     def score(i: Array, left: tuple, j: Array, right: tuple) -> Array:
         return left[0] + costs.gain(_End(i, *left[1:]), _End(j, *right))
@@ -182,7 +182,7 @@ def _best_runs(
     else:
         _, origins, (_, last) = trim_one_more(jnp.int32(0), state)
 
-    def back(later: Array, layer: Array) -> tuple[Array, tuple[Array, Array]]:
+    def back(later: Any, layer: Array) -> tuple[Any, Any]:
         t, j = jnp.divmod(later, m)
         origin = origins[t, layer, j]
         return origin, (origin % m, j - (t - origin // m))
@@ -190,8 +190,8 @@ def _best_runs(
     first, stop = (last % m)[None], (n - trimmed + last // m)[None]
     if k == 1:
         return first, stop
-    _, (firsts, stops) = lax.scan(back, last, jnp.arange(k - 1), reverse=True)
-    return jnp.append(firsts, first), jnp.append(stops, stop)
+    runs: Any = lax.scan(back, last, jnp.arange(k - 1), reverse=True)[1]
+    return jnp.append(runs[0], first), jnp.append(runs[1], stop)
 
 
 class _Round(NamedTuple):
@@ -199,7 +199,7 @@ class _Round(NamedTuple):
     centers: Float[Array, " k"]
     doubt: Float[Array, ""]
     again: Bool[Array, ""]
-    count: Int[Array, ""]
+    rounds: Int[Array, ""]
 
 
 def best_centers(
@@ -241,13 +241,14 @@ def best_centers(
         from_cost = ((cost + error) / lightest) ** (1 / power) / unit
         cap = 2 * jnp.minimum(from_cost, widest * (n / lightest) ** (1 / power))
         doubt = jnp.where(widest > 0, error / cost, 0)
-        again = (doubt > _SOUGHT) & (cap < gaps.max() / 4) & (state.count < _MOST_ROUNDS)
+        again = (doubt > _SOUGHT) & (cap < gaps.max() / 4) & (state.rounds < _MOST_ROUNDS)
         # An empty cluster is left on its neighbour's row.
         centers = costs.centers(wide, unit / 2, i, j)
         centers = jnp.where(j.mass > i.mass, centers, wide[jnp.minimum(firsts, n - 1)])
-        return _Round(cap, centers, doubt, again, state.count + 1)
+        return _Round(cap, centers, doubt, again, state.rounds + 1)
 
     inf = jnp.asarray(np.inf, np.float64)
     start = _Round(inf, jnp.zeros(k), inf, jnp.array(True), jnp.int32(0))
     end = lax.while_loop(lambda state: state.again, solve, start)
-    return end.centers.astype(x.dtype), end.doubt <= _PROOF
+    centers = end.centers.astype(x.dtype)
+    return centers, (end.doubt <= _PROOF) & (jnp.diff(centers) > 0).all()

@@ -11,10 +11,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.precision import concrete, machine_epsilon, prepared
+from jaxgkm._numerics.precision import concrete, machine_epsilon, prepared, transforming
+from jaxgkm._numerics.status import report
 from jaxgkm.distributions import Cells, Distribution, Sample
 from jaxgkm.methods.criterion import Theta
 from jaxgkm.methods.estimator import MEstimator
+from jaxgkm.methods.sample_fit import fit_at
 from jaxgkm.methods.solver import KMeansSolver, default_effort
 from jaxgkm.penalties import Custom, Penalty, Squared
 
@@ -76,6 +78,15 @@ class GeneralizedKMeans(MEstimator):
     def _penalty(self) -> Penalty:
         return self.penalty
 
+    def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]:
+        if not isinstance(F, Sample) or transforming():
+            return super()._objective(centers, F)
+        # With no derivatives to take, a fit's own pass over the rows needs far less memory.
+        solver = self._solver(len(F.x), F.dimension, F.weights, fewest=1)
+        found = fit_at(solver, F.x, F.weights, np.asarray(centers, float))
+        report(found.status, "compute the objective")
+        return found.objective
+
     def _trimming(self, n: int, weights: Any) -> tuple[Any, Any]:
         """The share of the weight to trim, and the weight; one of them is 0."""
         if weights is not None:
@@ -110,14 +121,18 @@ class GeneralizedKMeans(MEstimator):
         total = n if F.weights is None else F.weights.sum()
         return GeneralizedKMeans(self.k, self.penalty, alpha + count / total)
 
-    def _solver(self, n: int, p: int, weights: Any = None) -> KMeansSolver:
+    def _solver(
+        self, n: int, p: int, weights: Any = None, fewest: int | None = None
+    ) -> KMeansSolver:
+        """`fewest` rows must be kept; by default k."""
+        fewest = fewest or self.k
         alpha, count = self._trimming(n, weights)
         known = concrete(count) if weights is None else None
-        if n < self.k:
+        if n < fewest:
             raise ValueError(
                 f"a sample of n = {n} rows has fewer distinct values than k = {self.k}"
             )
-        if known is not None and n - known < self.k:
+        if known is not None and n - known < fewest:
             raise ValueError(
                 f"trimming {int(known)} of {n} rows leaves fewer than k = {self.k};"
                 f" lower {'n_trimmed' if self.n_trimmed else 'alpha'}"

@@ -12,7 +12,7 @@ from jaxgkm._numerics.sorting import prefix_sums
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
 from jaxgkm.methods.base import Fit
-from jaxgkm.methods.reweighting import Landscape
+from jaxgkm.methods.landscape import Landscape
 from jaxgkm.penalties import Penalty
 from jaxgkm.rules import Labeller
 

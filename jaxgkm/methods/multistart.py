@@ -80,7 +80,7 @@ class Pool(NamedTuple):
     def best(self) -> Int[Array, ""]:
         return _least(self.minima.objective)
 
-    def __getitem__(self, place: Any) -> Minimum:  # type: ignore[override]
+    def at(self, place: Any) -> Minimum:
         return jax.tree.map(lambda leaf: leaf[place], self.minima)
 
 
@@ -136,7 +136,7 @@ def multistart(problem: Problem, effort: Effort) -> Pool:
         )
         sources = problem.seed, lambda _, own: own.theta, problem.vary
         theta = lax.switch(
-            resuming + 2 * varying, sources[: 2 + (effort.patience > 0)], run, pool[place]
+            resuming + 2 * varying, sources[: 2 + (effort.patience > 0)], run, pool.at(place)
         )
 
         leaving = resuming & (jnp.arange(effort.kept) == place)

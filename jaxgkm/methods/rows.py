@@ -7,6 +7,7 @@ the other rows their digits.
 from abc import abstractmethod
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -41,15 +42,16 @@ class Rows(eqx.Module):
     count: int = eqx.field(static=True)
 
     @staticmethod
-    def of(x: Float[Array, "n p"], weights: Float[Array, " n"] | None, k: int) -> "Rows":
-        """With a unit of NaN if the sample is not finite."""
+    def of(x: Any, weights: Float[Array, " n"] | None, k: int) -> "Rows":
+        """From x of shape (n, p). The unit is NaN if the sample is not finite."""
         n, p = x.shape
         narrow = k <= 16 and p <= UNROLLED and k * p <= 128
         x = x if transforming() else aligned_copy(x)
         largest, _ = over_tiles(_largest, x, n, tile_rows(p), jnp.maximum)
         weights, unit = _normalised(x, weights, largest)
         if narrow:
-            return Columns(*_transposed(x, weights, unit), unit, n)
+            x, weights = _transposed(x, weights, unit)
+            return Columns(x, weights, unit, n)
         if transforming():
             x = materialized(x * unit)
         elif unit != 1:

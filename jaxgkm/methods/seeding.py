@@ -1,6 +1,7 @@
 """Where the search puts centres: at first, and when it varies a minimum."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, index_of, tagged, value_of
 from jaxgkm._numerics.nearest import squared_gaps
+from jaxgkm.methods.landscape import Landscape
 from jaxgkm.methods.multistart import Effort, Minimum, Problem
-from jaxgkm.methods.reweighting import Landscape, Limits
+from jaxgkm.methods.reweighting import Limits, descend
 
 # In spreads of a cluster: the step that ends a run, the gap below which two minima are one, and
 # the least and the most that a variation shakes the centres.
@@ -34,8 +36,9 @@ class Draws(NamedTuple):
     @staticmethod
     def of(key: PRNGKeyArray, effort: Effort, n: int, k: int) -> "Draws":
         shape = effort.runs, 2 * k + 2
-        u = jax.random.uniform(key, (np.prod(shape) + 64 + n + max(n, 1024),), np.float32, 2**-24)
-        uniforms, rest = jnp.split(u, [np.prod(shape)])
+        # Enough for the rows with their padding, from any of a thousand places.
+        u = jax.random.uniform(key, (math.prod(shape) + 64 + n + max(n, 1024),), np.float32, 2**-24)
+        uniforms, rest = jnp.split(u, [math.prod(shape)])
         return Draws(uniforms.reshape(shape), -1 / jnp.log(rest))
 
     def pick(self, chances: Float[Array, " n"], u: Array) -> Int[Array, ""]:
@@ -84,7 +87,7 @@ class CenterSearch(Problem):
         the few outliers that can hold a centre.
         """
         landscape = self.landscape
-        cap = np.inf
+        cap: Any = np.inf
         if landscape.trimmed is not None:
             edge = value_of(known.theta.edge, self.k)
             cap = jnp.where((style == 0) & (known.objective < np.inf) & (edge > 0), 2 * edge, cap)
@@ -146,8 +149,7 @@ class CenterSearch(Problem):
         limits = Limits(
             jnp.minimum(steps, self.most_steps), 0.0 if landscape.is_lloyd else _STILL, bar
         )
-        start = landscape.start(theta.centers, theta.edge)
-        point = landscape.descend(start, limits, self.accelerated).point
+        point = descend(landscape, theta.centers, limits, self.accelerated, theta.edge).point
         return Minimum(Centers(point.centers, point.spreads, point.edge), point.objective)
 
     def same(self, theta: Centers, other: Centers) -> Bool[Array, ""]:

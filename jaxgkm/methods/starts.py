@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.fusion import in_one_kernel
-from jaxgkm._numerics.keys import value_of
+from jaxgkm._numerics.keys import as_keys, value_of
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm._numerics.sorting import ascending
@@ -18,8 +18,8 @@ from jaxgkm._numerics.tiles import Tile
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.elliptical import dot
 from jaxgkm.methods.criterion import Criterion
+from jaxgkm.methods.landscape import Landscape, Sums
 from jaxgkm.methods.multistart import Effort, multistart
-from jaxgkm.methods.reweighting import Landscape, Sums
 from jaxgkm.methods.rows import Rows
 from jaxgkm.methods.seeding import SAME, CenterSearch, Draws
 from jaxgkm.penalties import Absolute
@@ -41,18 +41,18 @@ class _Cloud(Landscape):
         # More centres have more minima, whose objectives are closer.
         x, weights = cloud(measure, detail=min(math.ceil(method.k**2 / 9), 8))
         rows = Rows.of(x, weights, method.k)
-        trimmed = method.alpha * rows.total if method.trims else None
+        trimmed = rows.total * method.alpha if method.trims else None
         # Nearer than this, a row would hold a centre that a density does not.
         blur = rows.unit * (measure.scale / 20 if measure.stacks else 0.0)
         penalty = Absolute() if criterion.penalty is None else criterion.penalty
         return _Cloud(rows, penalty, trimmed, blur, criterion=criterion)
 
     def _kept(self, centers: Array) -> tuple[Float[Array, " n"], Float[Array, " n"], Array]:
-        """Each row's squared distance and its share of the kept mass; and the square at the edge."""
+        """Each row's square and its share of the kept mass; and the square at the edge."""
         rows, k = self.rows, len(centers)
-        trimming = self.trimming(centers, self.start(centers).point.edge)
+        trimming = self.trimming(centers, as_keys(jnp.ones(())))
         keys = rows.part(Tile(0, rows.shape[0])).keys(Targets.of(centers))
-        weights = rows.weights if trimming is None else rows.weights * trimming.kept(trimming.keys)
+        weights = rows.masses if trimming is None else rows.masses * trimming.kept(trimming.keys)
         edge = keys[0] if trimming is None else trimming.edge
         return value_of(keys, k), weights / weights.sum(), value_of(edge, k)
 
@@ -144,7 +144,7 @@ def rough_minima(
     draws = Draws.of(key, effort, landscape.rows.shape[0], method.k)
     search = CenterSearch(landscape, method.k, draws, _MOST_STEPS, accelerated=method.has_loss)
     pool = in_one_kernel(lambda: multistart(search, effort))
-    found, objectives = pool[ascending(pool.minima.objective)]
+    found, objectives = pool.at(ascending(pool.minima.objective))
     bound = objectives[0] + _MARGIN * landscape.deviation(found.centers[0])
     # Parameters other than centres have not moved yet, so their objectives say little.
     bound = bound if criterion.free == np.prod(criterion.shape) else np.finfo(bound.dtype).max

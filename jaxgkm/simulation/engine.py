@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxgkm._numerics.checks import point_shape
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.precision import FOR_ROWS, prepared
 from jaxgkm._numerics.staging import Staged
-from jaxgkm._numerics.status import failed, nan_where
+from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions import Distribution, Sample
 from jaxgkm.distributions.drawing import draw, draw_in_space, uniform
 from jaxgkm.distributions.measure import Measure
@@ -97,7 +97,7 @@ class _Plan(NamedTuple):
     starts: Float[Array, " n"]  # each row's slice of the strata
     widths: Float[Array, " n"]
     test: list[Measure] | None  # on the line, each group, if order matters
-    test_groups: Int[Array, " groups"] | None
+    test_groups: Any
 
 
 def _plan(source: Source, design: Design) -> _Plan:
@@ -129,7 +129,7 @@ def _step(
             training = _training_errors(fit, x, places, len(plan.groups), design.match)
             test = _test_errors(fit, replicates, plan, source.test, design.match)
             values = jnp.stack([training, test, *_users(own, fit, x, places, plan)])
-            scores.append(nan_where(failed(fit.status)[None], values))
+            scores.append(nan_where(~fit.converged[None], values))
         return lax.dynamic_update_slice_in_dim(results, jnp.stack(scores), chunk * size, axis=2)
 
     results = jnp.zeros((len(solvers), len(BUILT_IN) + len(statistics[0]), design.chunks * size))
@@ -158,7 +158,8 @@ def _draw(
 
 
 def _training_errors(fit: Fit, x: Array, places: Array, groups: int, match: Match) -> Array:
-    labels, (n, k) = fit.labels, (x.shape[1], fit.centers.shape[1])
+    labels: Any = fit.labels
+    n, k = x.shape[1], fit.centers.shape[1]
     if fit.radius is not None:
         # A trimmed row is scored by the cluster that it would join.
         wide = fit.centers.astype(np.float64), x.reshape(len(x), n, -1).astype(np.float64)

@@ -44,7 +44,8 @@ def simulate(
     """Fit every method to the same samples from every scenario, and score it.
 
     Replicate i depends on the key and on i alone, and takes the same random numbers in every
-    scenario. A replicate that cannot be fitted is counted, and left out of the means.
+    scenario. A replicate whose fit fails or does not converge is counted,
+    and left out of the means.
 
     Args:
         methods: Methods, by name.
@@ -146,7 +147,7 @@ def _prepare(
     match: Match | None,
 ) -> tuple[Callable[[range], np.ndarray], engine.Design]:
     p = scenario.F.dimension
-    require_room("each chunk of samples", (size or batching.CORES, n, p), axes=2)
+    require_room(f"a study of n = {n:,} and p = {p}", batching.CORES * (size or 1), n, 24 * p)
     match, solvers = as_match(match, p), [method._solver(n, p) for method in methods]
     for method, model in product(methods, (scenario.F, scenario.test)) if match == "order" else ():
         require_orderable(model, method.k)
