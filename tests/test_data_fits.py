@@ -234,6 +234,11 @@ def test_the_fit_reports_its_search():
         assert not gkm.fit(method_for("huber", max_iter=1), X).converged
 
 
+def test_a_penalty_that_is_flat_at_every_row_says_so():
+    with pytest.warns(RuntimeWarning, match="centres are not determined"):
+        gkm.fit(gkm.GeneralizedKMeans(2, lambda r: jnp.maximum(r - 100, 0)), X)
+
+
 def test_using_a_fit():
     fit, new = gkm.fit(method_for("squared", alpha=0.1), X), 5 * blobs(3000, 2, 1, apart=0.0)
     table = oracles.distances(new, fit.centers)

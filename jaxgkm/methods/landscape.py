@@ -53,7 +53,8 @@ class Point(NamedTuple):
     jumps: Bool[Array, " k"]  # whether the step ends exactly on the anchor
     signature: Int[Array, ""]
     edge: Int[Array, ""]  # the key at which trimming starts
-    starved: Bool[Array, ""]  # whether a cluster is empty, with no row left to give it
+    farthest: Float[Array, ""]  # the largest squared distance that is kept
+    has_empty: Bool[Array, ""]
 
 
 class Landscape(eqx.Module):
@@ -254,13 +255,12 @@ def _point(
     spreads = jnp.sqrt(spreads) if landscape.is_lloyd else spreads
 
     # An empty cluster takes the farthest row, which cannot raise the objective.
-    empty, has_spare_row = sums.mass == 0, marks.scores[0] > 0
+    empty, farthest = sums.mass == 0, as_values(marks.scores[0])
     order = jnp.arange(k, dtype=np.int32)
-    moved = (order == jnp.where(empty, order, k).min()) & has_spare_row
+    moved = (order == jnp.where(empty, order, k).min()) & (marks.scores[0] > 0)
     anchors = jnp.where(moved[:, None], marked[:1], anchors)
     step = jnp.where(moved[:, None], anchors - centers, step.astype(centers.dtype))
-    starved = empty.any() & ~has_spare_row
     spreads = spreads.astype(centers.dtype)
     return Point(
-        centers, sums.loss, step, spreads, anchors, jumps | moved, sums.signature, edge, starved
+        centers, sums.loss, step, spreads, anchors, jumps | moved, sums.signature, edge, farthest, empty.any()
     )

@@ -57,7 +57,7 @@ def _start(centers: Array, edge: Array | None) -> Run:
     zeros, one, no = jnp.zeros_like(centers), jnp.ones((), centers.dtype), jnp.array(False)
     edge = as_keys(one) if edge is None else edge
     worst, still = jnp.asarray(np.inf, working_dtype()), jnp.zeros(len(centers), bool)
-    point = Point(centers, worst, zeros, zeros[:, 0], centers, still, jnp.int32(0), edge, no)
+    point = Point(centers, worst, zeros, zeros[:, 0], centers, still, jnp.int32(0), edge, one, no)
     return Run(point, centers, one, jnp.int32(-1), no, ~no)
 
 

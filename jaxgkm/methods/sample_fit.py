@@ -127,14 +127,17 @@ def _outcome(
     proven = jnp.array(False) if proven is None else proven
     info, spread = np.finfo(rows.x.dtype), point.spreads.max()
     scale = (jnp.where(spread > 0, spread, 1) * landscape.length).astype(working_dtype())
-    vanishes = (point.objective < info.tiny / info.eps) & (spread > info.tiny**0.25)
+    # Either Ω has underflowed, or it really is flat as far as every row.
+    vanishes = (point.objective < info.tiny / info.eps) & (point.farthest > info.tiny**0.5)
+    rises = penalty.slope(jnp.sqrt(point.farthest).astype(scale.dtype) * landscape.length) > 0
     keeps_some = True if landscape.trimmed is None else landscape.trimmed < rows.total
     status = first_status(
         (jnp.isnan(rows.unit) | ~jnp.asarray(keeps_some), Status.NOT_FINITE),
         (not penalty.homogeneous and penalty.is_invalid(scale), Status.INVALID_PENALTY),
-        (point.starved, Status.TOO_FEW_VALUES),
+        (point.has_empty & (point.farthest == 0), Status.TOO_FEW_VALUES),
         (jnp.isnan(point.objective), Status.NOT_FINITE),
-        (jnp.isinf(point.objective) | vanishes, Status.OUT_OF_RANGE),
+        (jnp.isinf(point.objective) | (vanishes & rises), Status.OUT_OF_RANGE),
+        (vanishes, Status.SINGULAR),
         (~run.converged & ~proven, Status.NOT_CONVERGED),
     )
     return point.centers if ordered else point.centers[lexical_order(point.centers)], status, proven
