@@ -163,6 +163,14 @@ def test_spatial_medians_on_and_near_rows(p):
         assert (pull <= (lengths <= 1e-12).sum(axis=(1, 2)) + 1e-6).all()
 
 
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_cluster_of_one_row_holds_up_no_other(name):
+    start = np.array([[0.0, 1.0], [3.0, -2.0], [99.0, 99.0]])
+    alone = gkm.fit(method_for(name, 2), X, init=start[:2])
+    beside = gkm.fit(method_for(name), np.vstack([X, start[2]]), init=start)
+    assert_allclose(beside.centers, np.vstack([alone.centers, start[2]]), atol=1e-7)
+
+
 def test_a_median_that_is_a_row_is_that_row_exactly():
     x = np.array([[0.1, 0.7], [1.1, 0.7], [-0.4001, 0.7 + 0.75**0.5]])
     assert_array_equal(gkm.fit(gkm.GeneralizedKMeans(1, MEDOIDS.penalty), x).centers, x[:1])

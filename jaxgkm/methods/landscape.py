@@ -162,12 +162,12 @@ class Landscape(eqx.Module):
         cone = jnp.maximum(slope - bend * r, 0)
         draw = sums.force + sums.stiffness[:, None] * offsets
         strength = jnp.sqrt((draw**2).sum(axis=1))
-        resisted = jnp.where(sums.held > 0, sums.held * cone / strength, 0)
+        resisted = jnp.where(sums.held * cone > 0, sums.held * cone / strength, 0)
         stiffness = sums.stiffness + jnp.where(sums.held > 0, sums.held * bend, 0)
         net = (
             sums.force - resisted[:, None] * draw - (stiffness - sums.stiffness)[:, None] * offsets
         )
-        caught = (sums.held > 0) & ~(resisted < 1) & (cone > 0)
+        caught = resisted >= 1
         return jnp.where(caught[:, None], -offsets, ratio(net, stiffness[:, None])), caught
 
 
@@ -261,6 +261,8 @@ def _point(
     anchors = jnp.where(moved[:, None], marked[:1], anchors)
     step = jnp.where(moved[:, None], anchors - centers, step.astype(centers.dtype))
     spreads = spreads.astype(centers.dtype)
+    # A slope that is not a number must fail the run, not end it as if it had converged.
+    objective = jnp.where(jnp.isnan(step + sums.stiffness[:, None]).any(), np.nan, sums.loss)
     return Point(
-        centers, sums.loss, step, spreads, anchors, jumps | moved, sums.signature, edge, farthest, empty.any()
+        centers, objective, step, spreads, anchors, jumps | moved, sums.signature, edge, farthest, empty.any()
     )

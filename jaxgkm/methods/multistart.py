@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxgkm._numerics.sorting import ranks
 
 # The rank in the pool of the minimum that each variation starts from, in turn.
-_PARENTS = (0, 0, 1, 0, 0, 2, 0)
+_PARENTS = (0, 1, 2, 0, 3, 4, 5, 0)
 
 
 class Effort(NamedTuple):

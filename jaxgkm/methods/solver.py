@@ -32,8 +32,8 @@ _LARGE = 2**24
 def default_effort(n: int, p: int, k: int, n_starts: int | None) -> Effort:
     """Small samples have more minima that nearly tie, and can afford to look for them."""
     work = searched_rows(n, k) * k * (p + 2)
-    starts = n_starts or int(np.clip(2**27 // work, 8, 16 * k))
-    patience = n_starts or int(np.clip(2**20 // work, starts, 64 * k))
+    starts = n_starts or int(np.clip(2**27 // work, 8, max(16 * k, min(2**16 // work, 512))))
+    patience = n_starts or int(np.clip(2**20 // work, starts, max(starts, 64 * k)))
     kept = min(starts, 2 + starts // 8, 12)
     return Effort(starts, short=3, kept=kept, steps=100, patience=patience)
 
