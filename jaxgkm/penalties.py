@@ -71,7 +71,7 @@ class Penalty(eqx.Module):
         values = self(scale * np.append(0, np.geomspace(1e-4, 1e6, 200)))
         falls = jnp.diff(values) < -1e3 * machine_epsilon() * (jnp.abs(values[1:]) + size)
         below, above = (self(kinks * (1 + side * machine_epsilon())) for side in (-4, 4))
-        jumps = above - below > machine_epsilon() ** 0.3 * (jnp.abs(above) + size)
+        jumps = above - below > machine_epsilon() ** 0.3 * (jnp.abs(self(2 * kinks)) + size)
         return jnp.isinf(values[0]) | falls.any() | jumps.any()
 
     def loss(self, z: Float[Array, "*batch"]) -> Float[Array, "*batch"]:

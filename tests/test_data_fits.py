@@ -294,6 +294,16 @@ def test_batches_and_transformations_agree(name, p):
     assert "2: success" in str(spoilt)
 
 
+@pytest.mark.parametrize(
+    ("n", "p", "k"), [(9000, 1, 4), (9000, 3, 3), (70_000, 2, 2), (900, 30, 20)]
+)
+def test_large_samples_under_jit(n, p, k):
+    x, method = blobs(n, p, k).astype(np.float32), gkm.GeneralizedKMeans(k, alpha=0.001)
+    inside, outside = jax.jit(lambda x: gkm.fit(method, x))(x), gkm.fit(method, x)
+    assert_allclose(inside.objective, outside.objective, 1e-5)
+    assert inside.converged
+
+
 def test_a_batch_takes_weights():
     weights, method = np.random.default_rng(0).random((3, len(X))), method_for("cauchy", alpha=0.1)
     batch = gkm.fit_batch(method, [X] * 3, weights=weights)

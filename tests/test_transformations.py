@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose
 
 import jaxgkm as gkm
 from jaxgkm import penalties
-from jaxgkm._numerics.fusion import in_one_kernel, materialized
-from jaxgkm._numerics.precision import ONE_CORE_EACH
+from jaxgkm._numerics.fusion import in_one_kernel, materialized, outermost_jit
+from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH
 from jaxgkm._numerics.sorting import prefix_sums
 
 X = np.array([-3.0, 0.7, 2.5])
@@ -165,12 +165,20 @@ def test_xla_still_honours_the_hints_that_speed_leans_on():
     assert any("_identity" in call for call in calls)
     assert any("xla_cpu_small_call" in call for call in calls)
 
+    def masked_sums(x):
+        return jnp.where(x[:, None] > x[None, :3], x[:, None], 0).sum(axis=2)
+
+    program = outermost_jit(lambda x: in_one_kernel(masked_sums, x), FOR_ROWS)
+    compiled = program.lower(jnp.ones((3, 100_000))).compile()
+    assert "xla_cpu_small_call" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10_000
+
 
 def test_one_kernel_may_ignore_an_argument_or_hold_a_sort():
     def work(x, y):
         return [in_one_kernel(f, x, y) for f in (lambda a, _: 2 * a, lambda a, b: jnp.sort(a) + b)]
 
-    assert_allclose(jax.jit(work)(-X, X), [-2 * X, X - X[::-1]], 1e-6)
+    assert_allclose(outermost_jit(work, FOR_ROWS)(-X, X), [-2 * X, X - X[::-1]], 1e-6)
 
 
 def test_lowers_for_a_gpu_without_calling_the_host():

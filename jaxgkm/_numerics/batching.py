@@ -17,6 +17,7 @@ from jax.custom_batching import sequential_vmap
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
+from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH, eager_float64, transforming
 
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -148,8 +149,8 @@ def _loop(leaves: list, rows: PyTree, kernel: Callable, form: PyTreeDef, size: i
 
 
 _nested_loop = jax.jit(_loop, static_argnums=(2, 3, 4))
-_outer_loop = jax.jit(_loop, static_argnums=(2, 3, 4), compiler_options=ONE_CORE_EACH)
-_samples_loop = jax.jit(_loop, static_argnums=(2, 3, 4), compiler_options=FOR_ROWS)
+_outer_loop = outermost_jit(_loop, ONE_CORE_EACH, static_argnums=(2, 3, 4))
+_samples_loop = outermost_jit(_loop, FOR_ROWS, static_argnums=(2, 3, 4))
 
 
 def in_float64(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +16,8 @@ T = TypeVar("T")
 # Primitives that call a library, which one kernel cannot: by name, and all of linear algebra.
 _CALLS = re.compile("callback|conv_|debug|dot_general|ffi|fft|scatter|sort|top_k")
 _ALGEBRA = {value for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
+# Whether the program being traced will be compiled with XLA's own kernels for its sums.
+_OWN_KERNELS = jax.make_user_context(False)
 
 
 @jax.jit
@@ -40,30 +43,45 @@ def _is_self_contained(jaxpr: Jaxpr) -> bool:
     )
 
 
+def outermost_jit(function: Callable[..., T], options: dict, **static: Any) -> Callable[..., T]:
+    """`jit` with compiler options, which only a call on concrete arguments may have."""
+
+    @wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> T:
+        with _OWN_KERNELS("xla_cpu_experimental_ynn_fusion_type" in options):
+            return function(*args, **kwargs)
+
+    return jax.jit(traced, compiler_options=options, **static)
+
+
 def in_one_kernel(function: Callable[..., T], *args: Any) -> T:
-    """`function(*args)`, compiled whole if it can be: a small kernel costs less than its call."""
+    """`function(*args)`, compiled whole if it can be: a small kernel costs less than its call.
+
+    It cannot be under a caller's `jit`, where XLA may hand any sum to a library.
+    """
+    if not _OWN_KERNELS.value:
+        return function(*args)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    run = partial(jax.core.eval_jaxpr, traced.jaxpr)
+    run = partial(as_one_kernel, run) if _is_self_contained(traced.jaxpr) else run
+    results = run(traced.consts, *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    inputs = [*traced.consts, *jax.tree.leaves(args)]
 
-    def run(inputs: list) -> T:
-        count = len(traced.consts)
-        results = jax.core.eval_jaxpr(traced.jaxpr, inputs[:count], *inputs[count:])
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+def as_one_kernel(function: Callable[..., T], *args: Any) -> T:
+    """The same for a function that is known to call no library, and closes over nothing."""
 
     @jax.jit
-    def whole(inputs: list) -> T:
+    def whole(args: tuple) -> T:
         # XLA aborts on a kernel with an argument that nothing in it reads, so an inner call takes
         # them all. The marks must go no deeper, where they would stop fusion.
         with set_xla_metadata(xla_cpu_small_call=None):
-            return unmarked(inputs)
+            return unmarked(args)
 
     @jax.jit
-    def unmarked(inputs: list) -> T:
+    def unmarked(args: tuple) -> T:
         with set_xla_metadata(inlineable=None):
-            return run(inputs)
+            return function(*args)
 
-    if not _is_self_contained(traced.jaxpr):
-        return run(inputs)
     with set_xla_metadata(inlineable="false", xla_cpu_small_call="true"):
-        return whole(inputs)
+        return whole(args)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
 
+from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.staging import ScalarFunction, is_float
 
 P = ParamSpec("P")
@@ -165,7 +166,7 @@ def compiled(function: Callable[..., T], options: dict = QUICK_TO_COMPILE) -> Ca
 
     flat.__name__ = function.__name__
     nested = jax.jit(flat, static_argnames=("form", "static"))
-    outermost = jax.jit(flat, static_argnames=("form", "static"), compiler_options=options)
+    outermost = outermost_jit(flat, options, static_argnames=("form", "static"))
 
     @wraps(function)
     def wrapper(*args: Any, **static: Any) -> T:

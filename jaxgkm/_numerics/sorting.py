@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Float, Int
 
-from jaxgkm._numerics.fusion import in_one_kernel, materialized
+from jaxgkm._numerics.fusion import as_one_kernel, materialized
 
 _FOLD = 8
 
@@ -77,7 +77,7 @@ def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
 
     plain = partial(jnp.cumsum, axis=0)
     return lax.platform_dependent(
-        lax.stop_gradient(x), cpu=partial(in_one_kernel, _accumulate), default=plain
+        lax.stop_gradient(x), cpu=partial(as_one_kernel, _accumulate), default=plain
     )
 
 

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxgkm._numerics.batching import CORES, in_threads
+from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, transforming
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def kernel(function: Callable[..., T]) -> Callable[..., T]:
         return function(*args, **dict(static))
 
     with_static.__name__ = function.__name__
-    jitted = jax.jit(with_static, static_argnames="static", compiler_options=FOR_ROWS)
+    jitted = outermost_jit(with_static, FOR_ROWS, static_argnames="static")
 
     @wraps(function)
     def wrapper(*args: Any, **static: Any) -> T:

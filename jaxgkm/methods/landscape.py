@@ -264,5 +264,14 @@ def _point(
     # A slope that is not a number must fail the run, not end it as if it had converged.
     objective = jnp.where(jnp.isnan(step + sums.stiffness[:, None]).any(), np.nan, sums.loss)
     return Point(
-        centers, objective, step, spreads, anchors, jumps | moved, sums.signature, edge, farthest, empty.any()
+        centers,
+        objective,
+        step,
+        spreads,
+        anchors,
+        jumps | moved,
+        sums.signature,
+        edge,
+        farthest,
+        empty.any(),
     )

@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.checks import point_shape
-from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.fusion import materialized, outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, prepared
 from jaxgkm._numerics.staging import Staged
 from jaxgkm._numerics.status import nan_where
@@ -112,7 +112,7 @@ def _plan(source: Source, design: Design) -> _Plan:
     return _Plan(origin, strata, places, groups, *source.slices(design.n), test, test_groups)
 
 
-@partial(jax.jit, static_argnums=(2, 3), compiler_options=FOR_ROWS)
+@partial(outermost_jit, options=FOR_ROWS, static_argnums=(2, 3))
 def _step(
     leaves: list, span: Array, form: PyTreeDef, design: Design
 ) -> Float[Array, "methods statistics replicates"]:
