@@ -1,7 +1,7 @@
 """Classification rules: nearest centre, cut-offs on the line, a half-space, and Bayes."""
 
 from abc import abstractmethod
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.batching import map_chunks
 from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.nearest import Targets, unit_for
-from jaxgkm._numerics.precision import FOR_ROWS, compiled, concrete, is_traced, precise
+from jaxgkm._numerics.precision import (
+    compiled,
+    concrete,
+    is_traced,
+    precise,
+    prepared,
+    working_dtype,
+)
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.sorting import ascending, take_rows
 from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
@@ -57,7 +65,7 @@ class Rule(Printable):
     @precise
     def predict(self, x: Float[ArrayLike, "m *p"]) -> Int[Array, " m"]:
         """The label of one point, or of each of m points; −1 for a traced NaN."""
-        return _predict(self, checks.as_locations("x", x, self.dimension))
+        return at_points(_predict, self, x, self.dimension)
 
 
 def midpoints(centers: Float[Array, "k *batch"]) -> Float[Array, "k-1 *batch"]:
@@ -96,7 +104,7 @@ class Labeller(NamedTuple):
         return Labeller(Targets.of(centers * unit), unit, None)
 
     def __call__(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
-        centers, x = self.targets.centers, jax.lax.stop_gradient(x)
+        centers, x = self.targets.centers, jax.lax.stop_gradient(x).astype(working_dtype())
         if self.intervals is not None:
             return take_rows(self.intervals[1], interval_index(self.intervals[0], x[:, 0]))
         if centers.size <= _FEW_COORDINATES:
@@ -237,17 +245,26 @@ class Bayes(Rule):
         return _bayes_intervals(self.F)
 
     def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
-        return self._groups.likeliest(x)
+        return self._groups.likeliest(x.astype(working_dtype()))
 
 
-@partial(compiled, options=FOR_ROWS)
-def _predict(rule: Rule, x: Array) -> Array:
+def at_points(function: Callable[[Any, Array], Array], shared: Any, x: Any, p: int) -> Any:
+    """`function(shared, rows)` at a user's point or points, a chunk at a time on every core."""
+    x = checks.as_locations("x", x, p)
+    rows = x.reshape(-1, p)
+    size = min(max(2**19 // p, 1), max(64, 1 << (len(rows) - 1).bit_length()))
+    result = map_chunks(function, prepared(shared), rows, size, of_samples=True)
+    return result if x.ndim > (p > 1) else result[0]
+
+
+def _predict(rule: Rule, x: Float[Array, "m p"]) -> Int[Array, " m"]:
     unknown = sum(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(rule)) > 0
     if rule.dimension > 1:
-        labels = rule._labels(x.reshape(-1, rule.dimension)).reshape(x.shape[:-1])
-        return jnp.where(unknown | jnp.isnan(x).any(axis=-1), -1, labels)
-    cutoffs, labels = rule._intervals()
-    return jnp.where(unknown | jnp.isnan(x), -1, labels[interval_index(cutoffs, x)])
+        labels = rule._labels(x)
+    else:
+        cutoffs, labels = rule._intervals()
+        labels = labels[interval_index(cutoffs, x[:, 0])]
+    return jnp.where(unknown | jnp.isnan(x).any(axis=1), -1, labels)
 
 
 @precise

@@ -1,25 +1,23 @@
 """What a method must provide, and what fitting one returns."""
 
 from abc import abstractmethod
-from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.keys import power_of_two
-from jaxgkm._numerics.precision import FOR_ROWS, compiled, is_traced, precise
+from jaxgkm._numerics.precision import is_traced, precise
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import Status
-from jaxgkm._numerics.tiles import Tile, kernel, over_tiles, tile_rows
+from jaxgkm._numerics.tiles import kernel
 from jaxgkm.distributions import Distribution
 from jaxgkm.methods.batch import Batch
+from jaxgkm.methods.distances import to_each_center, to_nearest_center
 from jaxgkm.methods.summary import summary
-from jaxgkm.rules import NearestCenter
+from jaxgkm.rules import NearestCenter, at_points
 
 # A fit's centres need no checks, which would be slow under tracing and would refuse a failed fit.
 _RULE = jax.tree.structure(NearestCenter([0.0]))
@@ -78,60 +76,24 @@ class Fit(Printable):
     @precise
     def distances(self, x: Float[ArrayLike, "m *p"]) -> Float[Array, "*replicates m k"]:
         """From each point to each centre."""
-        checks.require_memory(
-            "the distances",
-            8 * np.size(x) // self.centers.shape[-1] * self.centers[..., 0].size,
-            "pass fewer points at a time",
-        )
+        count = np.size(x) // self.centers.shape[-1] * self.centers[..., 0].size
+        checks.require_memory("the distances", 8 * count, "pass fewer points at a time")
         if self.is_batch:
             return jax.vmap(lambda fit: fit.distances(x))(self)
-        return _distances(self.centers, checks.as_locations("x", x, self.centers.shape[1]))
+        return at_points(to_each_center, self.centers, x, self.centers.shape[1])
 
     @precise
     def is_trimmed(self, x: Float[ArrayLike, "m *p"]) -> Bool[Array, "*replicates m"]:
         """Whether each point is beyond `radius` from every centre."""
         if self.is_batch:
             return jax.vmap(lambda fit: fit.is_trimmed(x))(self)
-        x = checks.as_locations("x", x, self.centers.shape[1])
         # The row that set the radius must not fall outside it by rounding.
         slack = 1 + 8 * np.finfo(self.centers.dtype).eps
         radius = np.inf if self.radius is None else self.radius * slack
-        return _own_distances(self.centers, x, self.rule.predict(x)) > radius
+        return at_points(to_nearest_center, self.centers, x, self.centers.shape[1]) > radius
 
     def __str__(self) -> str:
         return repr(self) if is_traced(self) else summary(self)
-
-
-def _lengths(x: Float[Array, "*batch p"], centers: Float[Array, "*batch p"]) -> Array:
-    """|x − centre|, scaled so that no square overflows."""
-    halves = x / 2 - centers / 2
-    size = power_of_two(jax.lax.stop_gradient(jnp.abs(halves).max(axis=-1)))
-    squares = ((halves / size[..., None]) ** 2).sum(axis=-1)
-    return 2 * size * jnp.where(squares == 0, 0.0, jnp.sqrt(jnp.where(squares == 0, 1.0, squares)))
-
-
-def _as_rows(x: Array, p: int) -> tuple[Float[Array, "m p"], tuple[int, ...]]:
-    return x.reshape(-1, p), x.shape[: x.ndim - (p > 1)]
-
-
-def _distances_of_tile(shared: tuple[Array, Array], tile: Tile) -> tuple[None, Array]:
-    x = tile.of(shared[1])
-    return None, jax.lax.map(lambda center: _lengths(x, center[None]), shared[0]).T
-
-
-@partial(compiled, options=FOR_ROWS)
-def _distances(centers: Float[Array, "k p"], x: Array) -> Float[Array, "*m k"]:
-    rows, shape = _as_rows(x, centers.shape[1])
-    table = over_tiles(
-        _distances_of_tile, (centers, rows), len(rows), tile_rows(2 * sum(centers.shape))
-    )[1]
-    return table.reshape(*shape, len(centers))
-
-
-@partial(compiled, options=FOR_ROWS)
-def _own_distances(centers: Float[Array, "k p"], x: Array, labels: Array) -> Float[Array, "*m"]:
-    rows, shape = _as_rows(x, centers.shape[1])
-    return _lengths(rows, centers[labels.ravel()]).reshape(shape)
 
 
 class Solver(eqx.Module):

@@ -39,7 +39,7 @@ def _labeller(centers: Array) -> Labeller:
 def _label(shared: tuple, tile: Tile) -> tuple[None, tuple[Array, Array]]:
     labeller, rows, centers = shared
     part = rows.part(tile)
-    labels = materialized(labeller(part.points().astype(working_dtype())))
+    labels = materialized(labeller(part.points()))
     squares = part.squares_to(centers.astype(working_dtype()), labels)
     return None, (labels, materialized(squares))
 
