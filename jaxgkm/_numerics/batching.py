@@ -97,25 +97,32 @@ def map_chunks(
         results = _nested_loop(leaves, jax.tree.map(padded, rows), kernel, form, size)
         return jax.tree.map(lambda result: result[:count], results)
 
-    wholes: list[PyTree] = []
-    allocating, loop = threading.Lock(), _samples_loop if of_samples else _outer_loop
+    results, loop = Collector(count), _samples_loop if of_samples else _outer_loop
 
     def run(start: int) -> None:
         chunk = jax.tree.map(lambda a: _chunk(a[start : start + size], size), rows)
-        parts = loop(leaves, chunk, kernel, form, size)
-        with allocating:
-            if not wholes:
-                wholes.append(
-                    jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), parts)
-                )
-        for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(parts), strict=True):
-            whole[start : start + size] = np.asarray(part)[: count - start]
+        results.put(start, loop(leaves, chunk, kernel, form, size))
 
     in_threads(run, range(0, count, size))
-    return wholes[0]
+    return results.whole
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+class Collector:
+    """Arrays of `count` rows, which threads fill in parts."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.allocating = count, threading.Lock()
+        self.whole: PyTree = None
+
+    def put(self, start: int, parts: PyTree) -> None:
+        with self.allocating:
+            if self.whole is None:
+                self.whole = jax.tree.map(lambda a: aligned((self.count, *a.shape[1:]), a.dtype), parts)
+        for whole, part in zip(jax.tree.leaves(self.whole), jax.tree.leaves(parts), strict=True):
+            whole[start : start + len(part)] = np.asarray(part)[: self.count - start]
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """XLA uses such an array in place. Any other it copies, and runs, on threads of its own."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)
@@ -125,14 +132,14 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def aligned_copy(rows: Any) -> np.ndarray:
     """Made on every core."""
     rows = np.asarray(rows)
-    copy = _aligned(rows.shape, rows.dtype)
+    copy = aligned(rows.shape, rows.dtype)
     in_threads(lambda part: np.copyto(copy[part], rows[part]), share_out(len(rows), 1, len(rows)))
     return copy
 
 
 def _chunk(rows: np.ndarray, length: int) -> np.ndarray:
     """An aligned copy, padded to `length` so that it compiles nothing new."""
-    copy = _aligned((length, *rows.shape[1:]), rows.dtype)
+    copy = aligned((length, *rows.shape[1:]), rows.dtype)
     copy[: len(rows)], copy[len(rows) :] = rows, rows[-1]
     return copy
 

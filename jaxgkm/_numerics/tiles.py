@@ -4,6 +4,7 @@ Code built on these runs in two ways. Under `jit` it is one program on one core.
 its loops run in Python and each pass is shared among the cores, which suits one large sample.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce, wraps
 from typing import Any, NamedTuple, TypeVar
@@ -14,11 +15,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jaxgkm._numerics.batching import CORES, in_threads
+from jaxgkm._numerics.batching import CORES, Collector, in_threads
 from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, transforming
 
 T = TypeVar("T")
+
+# In one call on one core, whose results are then copied.
+_MOST_ROWS = 2**20
 
 
 def kernel(function: Callable[..., T]) -> Callable[..., T]:
@@ -105,27 +109,25 @@ def over_tiles(
     It returns a summary of the tile's fresh rows, which `merge` combines, and arrays with an entry
     for each row. Zeros must be the summary of no rows.
     """
-    count = 1 if transforming() else min(CORES, n)
+    count = 1 if transforming() else min(CORES * math.ceil(n / CORES / _MOST_ROWS), n)
     length = -(-n // count)
     span = partial(_span, visit=visit, merge=merge, length=length, size=_balanced(length, size))
     if count == 1:
         return span(shared, None)
-    parts: list[Any] = [None] * count
+    summaries, entries = [None] * count, Collector(n)
 
     def run(i: int) -> None:
-        ends = np.array([min(i * length, n - length), i * length], np.int32)
-        parts[i] = jax.tree.map(np.asarray, span(shared, ends))
-
-    def joined(*pieces: np.ndarray) -> np.ndarray:
-        return np.concatenate([*pieces[:-1], pieces[-1][count * length - n :]])
+        start = min(i * length, n - length)
+        summary, parts = span(shared, np.array([start, i * length], np.int32))
+        summaries[i] = jax.block_until_ready(summary)
+        entries.put(start, parts)
 
     in_threads(run, range(count))
-    summaries, entries = zip(*parts, strict=True)
-    return _merged(summaries, merge=merge), jax.tree.map(joined, *entries)
+    return _merged(summaries, merge=merge), entries.whole
 
 
 @kernel
-def _merged(summaries: tuple, *, merge: Callable | None) -> Any:
+def _merged(summaries: list, *, merge: Callable | None) -> Any:
     return None if merge is None else reduce(merge, summaries)
 
 

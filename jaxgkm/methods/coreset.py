@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxgkm._numerics.keys import as_keys, as_values, upper_cut
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.tiles import over_tiles
+from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
+from jaxgkm._numerics.sorting import prefix_sums
 from jaxgkm.methods.landscape import keys_of_tile
 from jaxgkm.methods.rows import Rows
 
@@ -29,7 +30,7 @@ def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:
     """
     n, dtype = rows.shape[0], rows.x.dtype
     weights = rows.masses
-    u = jax.random.uniform(key, (n,), np.float32, 2**-24).astype(dtype)
+    u = over_tiles(_uniforms, key, n, tile_rows(1))[1].astype(dtype)
 
     def largest(values: Array, count: int) -> tuple[Array, Array]:
         keys, budget = as_keys(values), jnp.asarray(count, working_dtype())
@@ -37,7 +38,8 @@ def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:
         return keys > edge, as_values(edge)
 
     def places(chosen: Array, count: int) -> Array:
-        return jnp.flatnonzero(chosen, size=count).astype(np.int32)
+        ranks = jnp.arange(1, count + 1, dtype=np.int32)
+        return jnp.minimum(jnp.searchsorted(prefix_sums(chosen.astype(np.int32)), ranks), n - 1)
 
     pilots = Targets.of(rows.at(places(largest(weights / u, k)[0], k)))
     squares = as_values(over_tiles(keys_of_tile, (rows, pilots), n, rows.tile_size)[1])
@@ -47,6 +49,11 @@ def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:
     masses = jnp.where(remote, weights, jnp.maximum(weights, threshold))[members]
     masses = jnp.where(jnp.arange(size) < chosen.sum(), masses, 0)
     return rows.holding(rows.at(members), masses / masses.max())
+
+
+def _uniforms(key: PRNGKeyArray, tile: Tile) -> tuple[None, Float[Array, " size"]]:
+    """Drawn by tiles, since a draw needs several times its size to work in."""
+    return None, jax.random.uniform(jax.random.fold_in(key, tile.start), (tile.size,), np.float32, 2**-24)
 
 
 def sampling_error(share: Float[Array, ""], size: int) -> Float[Array, ""]:

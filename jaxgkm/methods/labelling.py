@@ -41,7 +41,7 @@ def _label(shared: tuple, tile: Tile) -> tuple[None, tuple[Array, Array]]:
     part = rows.part(tile)
     labels = materialized(labeller(part.points()))
     squares = part.squares_to(centers.astype(working_dtype()), labels)
-    return None, (labels, materialized(squares))
+    return None, (labels, materialized(squares.astype(rows.x.dtype)))
 
 
 def _trim(
@@ -51,13 +51,11 @@ def _trim(
     keys = as_keys(squares)
     counted = keys if weights is None else keys * (weights > 0)
     edge, spare = upper_cut(counted, weights, budget, as_keys(jnp.ones((), squares.dtype)))
-    own = jnp.ones_like(squares) if weights is None else weights.astype(squares.dtype)
     # Of the rows that tie at the edge, the last go first.
-    tied = jnp.where(keys == edge, own, 0)
-    left = prefix_sums(tied[::-1])[::-1] - spare
-    hair = 0.0 if weights is None else cut_slack(weights) * budget
-    gone = (keys > edge) | ((keys == edge) & (left <= hair) & (spare > 0))
-    kept = jnp.where(keys == edge, jnp.minimum(left, own), own)
+    places = jnp.where(keys == edge, jnp.arange(1, len(keys) + 1, dtype=np.int32), 0)
+    last, split = upper_cut(places, weights, spare, jnp.int32(len(keys)))
+    gone = (keys > edge) | (places > last)
+    kept = (1.0 if weights is None else weights) - jnp.where(places == last, split, 0)
     return jnp.where(gone, 0, kept), gone, as_values(edge)
 
 
@@ -77,7 +75,7 @@ def _scored(
     if landscape.trimmed is not None:
         weights, gone, edge = _trim(squares, weights, landscape.trimmed)
         labels, radius = jnp.where(gone, -1, labels), (jnp.sqrt(edge) / unit).astype(centers.dtype)
-    losses = jnp.vectorize(penalty.value)(jnp.sqrt(squares) / unit)
+    losses = jnp.vectorize(penalty.value)(jnp.sqrt(squares.astype(working_dtype())) / unit)
     if weights is None:
         objective, farthest = losses.mean(), as_keys(squares).max()
     else:
@@ -85,7 +83,7 @@ def _scored(
         objective = jnp.where(counts, weights * losses, 0).sum() / mass(counts, weights)
         farthest = jnp.where(counts, as_keys(squares), 0).max()
     # The search took such a row to be nearer, which is harmless only if Ω is flat out there.
-    reach = jnp.sqrt(landscape.horizon.astype(squares.dtype)) * landscape.length
+    reach = jnp.sqrt(landscape.horizon.astype(working_dtype())) * landscape.length
     lost = as_values(farthest) > landscape.horizon
     lost &= ~(penalty.value(reach) == penalty.value(reach * np.inf))
     status = first_status((failed(status), status), (lost, Status.OUT_OF_RANGE), (True, status))
