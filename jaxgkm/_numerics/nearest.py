@@ -42,23 +42,17 @@ def unit_for(typical: Float[Array, ""], largest: Float[Array, ""]) -> Float[Arra
 
 def _first_best(scores: Float[Array, "k m"]) -> Int[Array, " m"]:
     """`argmax` down the columns, as a knockout, which keeps to whole vectors."""
-    k = len(scores)
-    places = jnp.broadcast_to(
-        jnp.arange(k, dtype=f"i{scores.dtype.itemsize}")[:, None], scores.shape
-    )
-    while len(scores) > 1:
-        size = len(scores) if len(scores) <= 4 * UNROLLED else UNROLLED
-        padding = [(0, -len(scores) % size), (0, 0)]
-        heats = [
-            jnp.pad(a, padding, mode="edge").reshape(-1, size, a.shape[1]) for a in (scores, places)
-        ]
-        scores, places = heats[0][:, 0], heats[1][:, 0]
-        for j in range(1, size):
-            wins = heats[0][:, j] > scores
-            scores, places = (
-                jnp.where(wins, a[:, j], b) for a, b in zip(heats, (scores, places), strict=True)
-            )
-    return places[0]
+    k, m = scores.shape
+    size = k if k <= 4 * UNROLLED else UNROLLED
+    heats = jnp.pad(scores, [(0, -k % size), (0, 0)], mode="edge").reshape(-1, size, m)
+    best, places = heats[:, 0], jnp.zeros((len(heats), m), f"i{scores.dtype.itemsize}")
+    for j in range(1, size):
+        wins = heats[:, j] > best
+        best, places = jnp.where(wins, heats[:, j], best), jnp.where(wins, j, places)
+    if len(heats) == 1:
+        return places[0]
+    heat = _first_best(materialized(best))
+    return heat * size + jnp.take_along_axis(places, heat[None], axis=0, mode="clip")[0]
 
 
 class Targets(NamedTuple):
@@ -104,7 +98,7 @@ class Targets(NamedTuple):
         k, centers = len(self.centers), self.centers - self.origin[None]
         products = jnp.matmul(centers, (x - self.origin[None]).T, precision="highest")
         scores = materialized(products) - materialized((centers**2).sum(axis=1) / 2)[:, None]
-        labels = materialized(_first_best(scores).astype(f"i{x.dtype.itemsize}"))
+        labels = materialized(_first_best(scores))
         return tagged(((x - take_rows(self.centers, labels)) ** 2).sum(axis=1), labels, k)
 
     def labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:

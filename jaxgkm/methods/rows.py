@@ -164,13 +164,12 @@ class Columns(Rows):
         return reduce(jnp.minimum, each)
 
     def equal(self, points: Float[Array, "k p"], labels: Int[Array, " n"]) -> Bool[Array, " n"]:
-        slack = _rounding(points)
+        def own(values: Float[Array, " k"]) -> Array:
+            choices = enumerate(values)
+            return reduce(lambda a, b: jnp.where(labels == b[0], b[1], a), choices, values[0])
 
-        def is_point(j: int) -> Array:
-            gaps = (jnp.abs(column - t) for column, t in zip(self.x, points[j], strict=True))
-            return reduce(jnp.logical_and, (gap <= slack[j] for gap in gaps), labels == j)
-
-        return reduce(jnp.logical_or, map(is_point, range(len(points))))
+        gaps = ((column - own(t)) ** 2 for column, t in zip(self.x, points.T, strict=True))
+        return total(gaps) <= own(_rounding(points) ** 2)
 
     def force(
         self, centers: Float[Array, "k p"], labels: Int[Array, " n"], pulls: Array | None
@@ -192,7 +191,7 @@ class Table(Rows):
     @property
     def tile_size(self) -> int:
         p = self.shape[1]
-        return tile_rows(p if p <= UNROLLED else 4 * p)
+        return tile_rows(p if p <= UNROLLED else 8 * p)
 
     def holding(self, x: Float[Array, "m p"], weights: Float[Array, " m"]) -> "Table":
         return Table(x, weights, self.unit, len(x))
@@ -217,8 +216,7 @@ class Table(Rows):
         return targets.keys(*self.source)
 
     def equal(self, points: Float[Array, "k p"], labels: Int[Array, " n"]) -> Bool[Array, " n"]:
-        gaps = jnp.abs(self.x - take_rows(points, labels))
-        return (gaps <= take_rows(_rounding(points), labels)[:, None]).all(axis=1)
+        return self.squares_to(points, labels) <= take_rows(_rounding(points) ** 2, labels)
 
     def force(
         self, centers: Float[Array, "k p"], labels: Int[Array, " n"], pulls: Array | None
@@ -251,7 +249,7 @@ class Table(Rows):
 def _rounding(points: Float[Array, "k p"]) -> Float[Array, " k"]:
     """A few of their last digits, unless those matter beside the typical length of 1."""
     eps = np.finfo(points.dtype).eps
-    return materialized(jnp.minimum(32 * eps * jnp.abs(points).max(axis=1), eps**0.5))
+    return materialized(jnp.minimum(32 * eps * jnp.abs(points).sum(axis=1), eps**0.5))
 
 
 def members(labels: Int[Array, " n"], k: int) -> Bool[Array, "k n"]:
