@@ -97,6 +97,9 @@ def map_chunks(
         results = _nested_loop(leaves, jax.tree.map(padded, rows), kernel, form, size)
         return jax.tree.map(lambda result: result[:count], results)
 
+    # Until a block this large has been freed, glibc gives each chunk's memory back to the system,
+    # and faulting it in again doubles a short call. This one is never touched.
+    np.empty(2**24, np.uint8)
     results, loop = Collector(count), _samples_loop if of_samples else _outer_loop
 
     def run(start: int) -> None:
@@ -117,7 +120,9 @@ class Collector:
     def put(self, start: int, parts: PyTree) -> None:
         with self.allocating:
             if self.whole is None:
-                self.whole = jax.tree.map(lambda a: aligned((self.count, *a.shape[1:]), a.dtype), parts)
+                self.whole = jax.tree.map(
+                    lambda a: aligned((self.count, *a.shape[1:]), a.dtype), parts
+                )
         for whole, part in zip(jax.tree.leaves(self.whole), jax.tree.leaves(parts), strict=True):
             whole[start : start + len(part)] = np.asarray(part)[: self.count - start]
 

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxgkm._numerics.keys import as_keys, as_values, upper_cut
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
 from jaxgkm._numerics.sorting import prefix_sums
+from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
 from jaxgkm.methods.landscape import keys_of_tile
 from jaxgkm.methods.rows import Rows
 
@@ -53,7 +53,9 @@ def coreset(rows: Rows, k: int, size: int, key: PRNGKeyArray) -> Rows:
 
 def _uniforms(key: PRNGKeyArray, tile: Tile) -> tuple[None, Float[Array, " size"]]:
     """Drawn by tiles, since a draw needs several times its size to work in."""
-    return None, jax.random.uniform(jax.random.fold_in(key, tile.start), (tile.size,), np.float32, 2**-24)
+    return None, jax.random.uniform(
+        jax.random.fold_in(key, tile.start), (tile.size,), np.float32, 2**-24
+    )
 
 
 def sampling_error(share: Float[Array, ""], size: int) -> Float[Array, ""]:

@@ -6,9 +6,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.fusion import materialized
-from jaxgkm._numerics.keys import as_keys, as_values, cut_slack, mass, upper_cut
+from jaxgkm._numerics.keys import as_keys, as_values, mass, upper_cut
 from jaxgkm._numerics.precision import working_dtype
-from jaxgkm._numerics.sorting import prefix_sums
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
 from jaxgkm.methods.base import Fit
