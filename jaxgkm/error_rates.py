@@ -91,12 +91,20 @@ def as_match(match: Match | None, p: int) -> Match:
     return match or ("order" if p == 1 else "best")
 
 
-def error_of_cells(rule: Rule, F: Distribution, match: Match, scramble: Callable[[], Any]) -> Array:
+def error_of_cells(
+    rule: Rule,
+    F: Distribution,
+    match: Match,
+    scramble: Callable[[], Any],
+    accuracy: float | None = None,
+) -> Array:
     """For a rule with flat boundaries. `scramble` is called if quasi-Monte Carlo is needed."""
     if F.dimension == 1:
         return _error_on_line(rule, F, match=match)
     few = not isinstance(rule, NearestCenter) or len(rule.centers) <= 3
-    return _error_in_space(rule, F, None if few or F.dimension <= 3 else scramble(), match=match)
+    return _error_in_space(
+        rule, F, None if few or F.dimension <= 3 else scramble(), match=match, accuracy=accuracy
+    )
 
 
 @precise
@@ -210,14 +218,18 @@ def _atom_masses(rule: Rule, F: Distribution, count: int, k: int) -> Float[Array
 
 
 @compiled_quadrature
-def _error_in_space(rule: Rule, F: Distribution, scramble: Array | None, *, match: Match) -> Array:
+def _error_in_space(
+    rule: Rule, F: Distribution, scramble: Array | None, *, match: Match, accuracy: float | None
+) -> Array:
     cells = rule._cells(F._unperturbed._measure())
     k = len(cells.centers)
     count = F.n_groups if rule.names_groups else _count_groups(F, k)
     measure, weights = Groups.of([F._measure(group) for group in range(count)])
     smooth = jnp.zeros((count, k))
     if measure.stacks:
-        smooth = dot(weights, measure.each(lambda law: probabilities(law, cells, scramble)))
+        smooth = dot(
+            weights, measure.each(lambda law: probabilities(law, cells, scramble, accuracy))
+        )
     if rule.names_groups:
         labels = jnp.arange(k)
     elif match == "order":

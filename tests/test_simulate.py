@@ -186,3 +186,10 @@ def test_samples_in_space_follow_the_scenario(design):
     assert (errors <= 3.5 * stats.sem(found[2:], axis=1)).all()
     assert (found[2].std() == 0) == (design == "fixed")
     assert_allclose(values(scenario, 20, 30, chunk_size=7, **options)[0], found[:, :30], 1e-12)
+
+
+def test_beyond_the_plane_a_test_error_has_five_digits():
+    F, method = gkm.Mixture([gkm.Normal(m) for m in 3 * np.eye(3)]), gkm.GeneralizedKMeans(3)
+    statistics = {f"t{i}": lambda fit, _, i=i: fit.centers.ravel()[i] for i in range(9)}
+    found = values(gkm.Scenario(F), 60, 2, {"m": method}, statistics=statistics, chunk_size=2)[0]
+    assert_allclose(found[1], [gkm.error_rate(t.reshape(3, 3), F) for t in found[2:].T], 0, 1e-5)

@@ -70,9 +70,11 @@ def squared_distances(
     return part._replace(value=value, size=sizes, lost=lost)
 
 
-def probabilities(law: Elliptical, cells: Cells, scramble: ArrayLike | None) -> Float[Array, " k"]:
+def probabilities(
+    law: Elliptical, cells: Cells, scramble: ArrayLike | None, accuracy: float | None = None
+) -> Float[Array, " k"]:
     """Of each cell; NaN if the nodes do not hold the whole mass."""
-    k, faces = len(cells.centers), cells.faces()
+    k, faces, accuracy = len(cells.centers), cells.faces(), accuracy or full_accuracy()
     if k == 1:
         return jnp.ones(1)
     if k == 2:
@@ -87,9 +89,9 @@ def probabilities(law: Elliptical, cells: Cells, scramble: ArrayLike | None) -> 
 
     def integral(pole: Array, faces: Array) -> Integral:
         cell = Cell(pole, faces, jnp.zeros(0))
-        return _whitened_integral(law, cell, scramble, full_accuracy(), moments=False)
+        return _whitened_integral(law, cell, scramble, accuracy, moments=False)
 
     parts = jax.vmap(integral)(cells.centers, faces)
     parts = parts._replace(value=jnp.where(cells.repeated[:, None], 0.0, parts.value))
-    status = jax.tree.map(lambda a: a[None], parts).status(True, full_accuracy())
+    status = jax.tree.map(lambda a: a[None], parts).status(True, accuracy)
     return nan_where(failed(status), parts.value[:, 0])

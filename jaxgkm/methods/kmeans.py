@@ -32,7 +32,7 @@ class GeneralizedKMeans(MEstimator):
         alpha: The share of the mass to trim. The mean is then over the rest.
         n_trimmed: For data, the number of rows to trim instead, or with weights their weight.
         n_starts: On data, the search's random starts, which also set the rest of its effort. By
-            default there are 16 for each centre, and fewer for a large problem.
+            default there are 16 for each centre: more for a tiny problem, and fewer for a large one.
         max_iter: On data, the most steps of a run; by default 1,000.
         tol: On data, the step, in spreads of its cluster, below which a run stops once its labels
             repeat; by default 4e-10 in float64 and 7e-5 in float32.
@@ -90,16 +90,10 @@ class GeneralizedKMeans(MEstimator):
     def _trimming(self, n: int, weights: Any) -> tuple[Any, Any]:
         """The share of the weight to trim, and the weight; one of them is 0."""
         if weights is not None:
-            known = concrete(weights)
-            if (
-                self.n_trimmed
-                and known is not None
-                and (self.n_trimmed >= known.sum(axis=-1)).all()
-            ):
-                raise ValueError(
-                    f"n_trimmed must be less than the total weight, but is {self.n_trimmed}"
-                )
-            return self.alpha, float(self.n_trimmed or 0)
+            known, count = concrete(weights), self.n_trimmed or 0
+            if count and known is not None and (count >= known.sum(axis=-1)).all():
+                raise ValueError(f"n_trimmed must be less than the total weight, but is {count}")
+            return self.alpha, float(count)
         alpha = concrete(self.alpha)
         if alpha is None:
             return 0.0, self.n_trimmed or jnp.floor(n * self.alpha * (1 + 2 * machine_epsilon()))
@@ -137,10 +131,8 @@ class GeneralizedKMeans(MEstimator):
                 f"trimming {int(known)} of {n} rows leaves fewer than k = {self.k};"
                 f" lower {'n_trimmed' if self.n_trimmed else 'alpha'}"
             )
-        trims, effort = (
-            self.trims or bool(self.n_trimmed),
-            default_effort(n, p, self.k, self.n_starts),
-        )
+        trims = self.trims or bool(self.n_trimmed)
+        effort = default_effort(n, p, self.k, self.n_starts)
         checks.require_memory(
             f"a search with k = {self.k:,} and {effort.starts:,} starts",
             32 * self.k * (effort.runs + self.k * effort.kept),

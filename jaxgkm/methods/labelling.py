@@ -24,9 +24,8 @@ def labelled(
 ) -> Fit:
     """The centres are in the rows' units."""
     shared = _labeller(centers), landscape.rows, centers
-    _, (labels, squares) = over_tiles(
-        _label, shared, landscape.rows.shape[0], landscape.tile_size // 2
-    )
+    n, size = landscape.rows.shape[0], landscape.tile_size // 2
+    _, (labels, squares) = over_tiles(_label, shared, n, size)
     return _scored(penalty, landscape, centers, labels, squares, status)
 
 

@@ -163,12 +163,10 @@ class Landscape(eqx.Module):
         draw = sums.force + sums.stiffness[:, None] * offsets
         strength = jnp.sqrt((draw**2).sum(axis=1))
         resisted = jnp.where(sums.held * cone > 0, sums.held * cone / strength, 0)
-        stiffness = sums.stiffness + jnp.where(sums.held > 0, sums.held * bend, 0)
-        net = (
-            sums.force - resisted[:, None] * draw - (stiffness - sums.stiffness)[:, None] * offsets
-        )
-        caught = resisted >= 1
-        return jnp.where(caught[:, None], -offsets, ratio(net, stiffness[:, None])), caught
+        spring, caught = jnp.where(sums.held > 0, sums.held * bend, 0), resisted >= 1
+        net = sums.force - resisted[:, None] * draw - spring[:, None] * offsets
+        step = ratio(net, (sums.stiffness + spring)[:, None])
+        return jnp.where(caught[:, None], -offsets, step), caught
 
 
 class Trimming(NamedTuple):
@@ -219,6 +217,7 @@ def _survey(shared: tuple, tile: Tile) -> tuple[tuple[Sums, Marks], None]:
     labels = labels if counts is True else materialized(labels)
 
     sums = landscape.sums(part, targets.centers, anchors, keys, labels, weights)
+    # A checksum that stands for the labels. The multiplier is Knuth's, for hashing.
     salt = tile.rows * (tile.rows * np.int32(-1640531535) + 40503)
     signature = ((labels.astype(np.int32) - k) * (salt | 1)).sum(dtype=np.int32)
     wide = jax.tree.map(lambda a: a.astype(working_dtype()), sums)

@@ -29,6 +29,8 @@ from jaxgkm.simulation.scenario import Scenario, Source
 Statistic = Callable[[Fit, Sample], Array]
 
 BUILT_IN = ("training_error", "test_error")
+# Beyond the plane, ten digits of a test error would cost hundreds of times as much as the fit.
+_ACCURACY = 1e-5
 
 
 class Design(NamedTuple):
@@ -184,9 +186,9 @@ def _test_errors(
     def in_general(case: tuple[Array, Array]) -> Array:
         # Any error of quasi-Monte Carlo differs between replicates, and so is in the study's.
         rule = NearestCenter(case[0] + plan.origin.reshape(1, -1))
-        return error_of_cells(rule, test, match, lambda: case[1].astype(np.int32))
+        return error_of_cells(rule, test, match, lambda: case[1].astype(np.int32), accuracy)
 
-    centers = fit.centers.astype(np.float64)
+    centers, accuracy = fit.centers.astype(np.float64), _ACCURACY if test.dimension > 2 else None
     if plan.test is not None:
         return jax.vmap(in_order)(centers)
     closed_form = centers.shape[1] <= 2 or centers.shape[2] == 1
