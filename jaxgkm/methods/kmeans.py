@@ -32,7 +32,7 @@ class GeneralizedKMeans(MEstimator):
         alpha: The share of the mass to trim. The mean is then over the rest.
         n_trimmed: For data, the number of rows to trim instead, or with weights their weight.
         n_starts: On data, the search's random starts, which also set the rest of its effort. By
-            default there are 16 for each centre: more for a tiny problem, and fewer for a large one.
+            default there are 16 for each centre: more for a tiny problem, fewer for a large one.
         max_iter: On data, the most steps of a run; by default 1,000.
         tol: On data, the step, in spreads of its cluster, below which a run stops once its labels
             repeat; by default 4e-10 in float64 and 7e-5 in float32.
