@@ -3,14 +3,12 @@
 Name some of the benchmarks to run only those. Each also checks that our objective is as good.
 """
 
-import subprocess
 import sys
-import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
+from r_peer import in_r
 from timing import compare
 
 import jaxgkm as gkm
@@ -119,45 +117,22 @@ def batched_medians():
     return all([run(*shape) for shape in shapes])
 
 
-R_SERVER = """
-suppressMessages(library(tclust)); a <- commandArgs(TRUE); set.seed(1)
-x <- matrix(readBin(a[1], "double", 1e8), ncol = as.integer(a[2]), byrow = TRUE)
-input <- file("stdin", "r")
-while (length(readLines(input, 1))) {
-  fit <- tkmeans(x, as.integer(a[3]), as.numeric(a[4]))
-  cat(sprintf("%.17g", fit$centers), "\\n"); flush(stdout())
-}
-"""
-
-
 def trimmed():
     def run(n, p, k, alpha):
         x, method = (
             groups((n, p), k, float, 3.0, 0.8 * alpha),
             gkm.GeneralizedKMeans(k, alpha=alpha),
         )
-        with tempfile.TemporaryDirectory() as folder:
-            data, script = Path(folder, "x"), Path(folder, "server.R")
-            x.tofile(data)
-            script.write_text(R_SERVER)
-            command = ["Rscript", *map(str, (script, data, p, k, alpha))]
-            with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as server:
-
-                def peer():
-                    print(file=server.stdin, flush=True)
-                    return np.array(server.stdout.readline().split(), float).reshape(-1, p)
-
-                return race(
-                    f"trimmed, {n}, p {p}, k {k}, α {alpha}",
-                    lambda: gkm.fit(method, x),
-                    peer,
-                    lambda centers: np.sort(least_squares(x, centers))[
-                        : round(n * (1 - alpha))
-                    ].mean(),
-                    target=10,
-                    rounds=2,
-                    tolerance=1e-12,
-                )
+        with in_r(f"tkmeans(x, {k}, {alpha})$centers", x) as peer:
+            return race(
+                f"trimmed, {n}, p {p}, k {k}, α {alpha}",
+                lambda: gkm.fit(method, x),
+                lambda: peer().reshape(-1, p),
+                lambda centers: np.sort(least_squares(x, centers))[: round(n * (1 - alpha))].mean(),
+                target=10,
+                rounds=2,
+                tolerance=1e-12,
+            )
 
     shapes = (
         (2000, 2, 3, 0.1),

@@ -16,20 +16,38 @@ from jaxgkm.distributions import (
     contaminate,
 )
 from jaxgkm.error_rates import bayes_error, error_rate
-from jaxgkm.methods import Fit, GeneralizedKMeans, MEstimator, fit, fit_batch, objective
+from jaxgkm.methods import (
+    MCD,
+    DiscriminantFit,
+    FisherLDA,
+    Fit,
+    GaussianFit,
+    GeneralizedKMeans,
+    Logistic,
+    MEstimator,
+    TClust,
+    fit,
+    fit_batch,
+    objective,
+)
 from jaxgkm.robustness.checker import InfluenceReport, check_influence
 from jaxgkm.robustness.influence import influence
 from jaxgkm.rules import bayes_rule
 from jaxgkm.simulation import Estimate, Scenario, Study, simulate
 
 __all__ = [
+    "MCD",
     "Cells",
+    "DiscriminantFit",
     "Distribution",
     "Estimate",
+    "FisherLDA",
     "Fit",
+    "GaussianFit",
     "GeneralizedKMeans",
     "InfluenceReport",
     "LogNormal",
+    "Logistic",
     "MEstimator",
     "Mixture",
     "Normal",
@@ -39,6 +57,7 @@ __all__ = [
     "Status",
     "StudentT",
     "Study",
+    "TClust",
     "analytic",
     "bayes_error",
     "bayes_rule",
@@ -55,7 +74,6 @@ __all__ = [
 ]
 
 _PLANNED = {
-    *("FisherLDA", "Logistic", "MCD", "TClust"),
     *("arce", "asymptotic_covariance", "asymptotic_loss", "standard_errors"),
     *("bootstrap", "plot", "sensitivity_curve", "sklearn", "smooth"),
 }

@@ -1,7 +1,8 @@
 """Error rates of a rule under a distribution whose mass belongs to groups."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +20,28 @@ from jaxgkm._numerics.precision import (
     prepared,
 )
 from jaxgkm._numerics.quasi_random import current_scramble, with_error
+from jaxgkm._numerics.sorting import ascending, ranks
 from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions import Contaminated, Distribution, Sample
 from jaxgkm.distributions.base import NO_GROUP, require_distribution
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.contamination import as_group
-from jaxgkm.distributions.elliptical import dot
+from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.polyhedra import probabilities
+from jaxgkm.distributions.quadrics import masses_of_lowest
 from jaxgkm.distributions.regions import Groups, misclassified_density
 from jaxgkm.methods import Fit
-from jaxgkm.rules import Bayes, Cutoffs, NearestCenter, Rule, bayes_rule
+from jaxgkm.rules import (
+    Bayes,
+    Cutoffs,
+    Discriminant,
+    NearestCenter,
+    Quadratic,
+    Rule,
+    Scoring,
+    bayes_rule,
+)
 
 Match = Literal["order", "best"]
 
@@ -80,7 +92,7 @@ def error_rate(
         if isinstance(rule, Bayes) and F.dimension > 1:
             return _checked(_bayes_rule_error(rule, F, F._scramble(), order=0), rule)
         error = error_of_cells(rule, F, match, current_scramble)
-        return error if F.dimension == 1 else _checked(error, rule)
+        return error if F.dimension == 1 or isinstance(rule, Scoring) else _checked(error, rule)
 
     return with_error(compute, return_error)
 
@@ -98,13 +110,19 @@ def error_of_cells(
     scramble: Callable[[], Any],
     accuracy: float | None = None,
 ) -> Array:
-    """For a rule with flat boundaries. `scramble` is called if quasi-Monte Carlo is needed."""
+    """For any rule but `Bayes`. `scramble` is called if quasi-Monte Carlo is needed."""
     if F.dimension == 1:
         return _error_on_line(rule, F, match=match)
-    few = not isinstance(rule, NearestCenter) or len(rule.centers) <= 3
-    return _error_in_space(
-        rule, F, None if few or F.dimension <= 3 else scramble(), match=match, accuracy=accuracy
-    )
+    if _needs_lines(rule):
+        quasi = (F.dimension > 2 or accuracy is not None) and not F.is_discrete
+    else:
+        quasi = isinstance(rule, NearestCenter) and len(rule.centers) > 3 and F.dimension > 3
+    return _error_in_space(rule, F, scramble() if quasi else None, match=match, accuracy=accuracy)
+
+
+def _needs_lines(rule: Rule) -> TypeGuard[Scoring]:
+    """Whether its regions may be curved, or hold no point that is known."""
+    return isinstance(rule, Quadratic) or (isinstance(rule, Discriminant) and rule.k != 2)
 
 
 @precise
@@ -193,10 +211,14 @@ def misclassified(masses: Float[Array, "groups c"], labels: Int[Array, " c"]) ->
 @compiled
 def _error_on_line(rule: Rule, F: Distribution, *, match: Match) -> Array:
     cutoffs, labels = rule._intervals()
-    count = F.n_groups if rule.names_groups else _count_groups(F, len(labels))
+    k = rule.k if isinstance(rule, Quadratic) else len(labels)
+    count = F.n_groups if rule.names_groups else _count_groups(F, k)
     masses = jnp.stack([F._measure(group).between(cutoffs) for group in range(count)])
+    if isinstance(rule, Quadratic):
+        # A cluster may have several intervals.
+        masses = dot(masses, jax.nn.one_hot(labels, k))[:, ascending(rule.centers[:, 0])]
     if not rule.names_groups:
-        labels = groups_in_order(F, len(labels)) if match == "order" else best_groups(masses)
+        labels = groups_in_order(F, k) if match == "order" else best_groups(masses)
     return _guarded(misclassified(masses, labels), F, count, cutoffs, masses)
 
 
@@ -221,23 +243,31 @@ def _atom_masses(rule: Rule, F: Distribution, count: int, k: int) -> Float[Array
 def _error_in_space(
     rule: Rule, F: Distribution, scramble: Array | None, *, match: Match, accuracy: float | None
 ) -> Array:
-    cells = rule._cells(F._unperturbed._measure())
-    k = len(cells.centers)
+    if _needs_lines(rule):
+        k, centers = rule.k, jax.tree.leaves(rule)[0]
+        of_law = partial(_masses_by_lines, rule, scramble=scramble, rough=accuracy is not None)
+    else:
+        cells = rule._cells(F._unperturbed._measure())
+        k, centers = len(cells.centers), cells.centers
+        of_law = partial(probabilities, cells=cells, scramble=scramble, accuracy=accuracy)
     count = F.n_groups if rule.names_groups else _count_groups(F, k)
     measure, weights = Groups.of([F._measure(group) for group in range(count)])
-    smooth = jnp.zeros((count, k))
-    if measure.stacks:
-        smooth = dot(
-            weights, measure.each(lambda law: probabilities(law, cells, scramble, accuracy))
-        )
+    smooth = dot(weights, measure.each(of_law)) if measure.stacks else jnp.zeros((count, k))
     if rule.names_groups:
         labels = jnp.arange(k)
     elif match == "order":
-        labels = groups_in_order(F, k)[jnp.argsort(jnp.argsort(cells.centers[:, 0]))]
+        labels = groups_in_order(F, k)[ranks(centers[:, 0])]
     else:
         labels = best_groups(smooth + _atom_masses(rule, F._unperturbed, count, k))
     masses = smooth + _atom_masses(rule, F, count, k)
-    return _guarded(misclassified(masses, labels), F, count, cells.centers, masses)
+    return _guarded(misclassified(masses, labels), F, count, centers, masses)
+
+
+def _masses_by_lines(rule: Scoring, law: Elliptical, scramble: Array | None, rough: bool) -> Array:
+    message = "in space, the error of a quadratic rule, or a linear one for three groups or more,"
+    rule, law = up_to_order(0, (rule, law), f"{message} has derivatives only in the masses")
+    lines = 2**16 if not rough else 2**9 if rule.dimension == 2 else 2**11
+    return masses_of_lowest(law, rule._along, lines, scramble)
 
 
 @compiled_quadrature

@@ -1,8 +1,9 @@
-"""Classification rules: nearest centre, cut-offs on the line, a half-space, and Bayes."""
+"""Classification rules: nearest centre, cut-offs, linear, quadratic and Bayes."""
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import fields
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
 from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.matrices import inner, whitened_squares, whitening_of
 from jaxgkm._numerics.nearest import Targets, unit_for
+from jaxgkm._numerics.parabolas import Parabolas
 from jaxgkm._numerics.precision import (
     compiled,
     concrete,
@@ -23,16 +26,27 @@ from jaxgkm._numerics.precision import (
     working_dtype,
 )
 from jaxgkm._numerics.printing import Printable
-from jaxgkm._numerics.sorting import ascending, take_rows
+from jaxgkm._numerics.sorting import ascending, first_least, take_rows
+from jaxgkm._numerics.status import nan_where
 from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
 from jaxgkm.distributions import Cells, Mixture, Normal, StudentT
 from jaxgkm.distributions.base import Distribution, require_distribution
 from jaxgkm.distributions.crossings import leading_groups
 from jaxgkm.distributions.elliptical import dot
+from jaxgkm.distributions.families import as_positive_definite
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.regions import Groups
 
-__all__ = ["Bayes", "Cutoffs", "Linear", "NearestCenter", "Rule", "bayes_rule"]
+__all__ = [
+    "Bayes",
+    "Cutoffs",
+    "Discriminant",
+    "Linear",
+    "NearestCenter",
+    "Quadratic",
+    "Rule",
+    "bayes_rule",
+]
 
 # Up to this many numbers in the centres, each comparison is written out.
 _FEW_COORDINATES = 32
@@ -40,6 +54,14 @@ _FEW_COORDINATES = 32
 
 class Rule(Printable):
     """Gives each point a label. On the line, a point on a cut-off goes to the left."""
+
+    @classmethod
+    def _unchecked(cls, *values: Any) -> Self:
+        """For a fit's values. Checks would be slow under tracing, and would refuse a failed fit."""
+        rule = object.__new__(cls)
+        for field, value in zip(fields(cls), values, strict=True):
+            object.__setattr__(rule, field.name, value)
+        return rule
 
     @property
     @abstractmethod
@@ -224,6 +246,152 @@ class Linear(Rule):
         return (dot(x, self.normal) + self.offset > 0).astype(np.int32)
 
 
+class Scoring(Rule):
+    """Gives x the label of least cost, the first if several tie. Costs are at most quadratic."""
+
+    @property
+    @abstractmethod
+    def k(self) -> int: ...
+
+    @abstractmethod
+    def _costs(self, x: Float[Array, "m p"]) -> Float[Array, "k m"]:
+        """−2 log of the posteriors, but for a term that is the same for every label."""
+
+    @abstractmethod
+    def _along(self, origin: Float[Array, " p"], steps: Float[Array, "m p"]) -> Parabolas:
+        """The costs at origin + t · step."""
+
+    @property
+    @abstractmethod
+    def _frame(self) -> tuple[Float[Array, " 1"], Float[Array, " 1"]]:
+        """On the line, a typical place and length."""
+
+    def _labels(self, x: Float[Array, "m p"]) -> Int[Array, " m"]:
+        return first_least(jax.lax.stop_gradient(self._costs(x)))
+
+    def _posteriors(self, x: Float[Array, "m p"]) -> Float[Array, "m k"]:
+        return jax.nn.softmax(-self._costs(x) / 2, axis=0).T
+
+    def _intervals(self) -> tuple[Float[Array, " c"], Int[Array, " c+1"]]:
+        origin, step = jax.lax.stop_gradient(self._frame)
+        cutoffs, labels = self._along(origin, step[None]).lowest()
+        return nan_where(_has_nan(self), origin + step * cutoffs[:, 0]), labels[:, 0]
+
+
+class Discriminant(Scoring):
+    """Gives x to the group g with the largest `coefficients[g]`·x + `intercepts[g]`."""
+
+    coefficients: Float[Array, "k p"]
+    intercepts: Float[Array, " k"]
+
+    def __init__(self, coefficients: Any, intercepts: Any) -> None:
+        coefficients = checks.finite("coefficients", checks.as_points("coefficients", coefficients))
+        self.coefficients = coefficients.reshape(len(coefficients), -1)
+        self.intercepts = checks.finite("intercepts", checks.as_real("intercepts", intercepts))
+        if self.intercepts.shape != (self.k,):
+            raise ValueError(f"intercepts must have shape ({self.k},), not {self.intercepts.shape}")
+
+    @property
+    def dimension(self) -> int:
+        return self.coefficients.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return len(self.coefficients)
+
+    @property
+    def names_groups(self) -> bool:
+        return True
+
+    def _costs(self, x: Float[Array, "m p"]) -> Float[Array, "k m"]:
+        return materialized(-2 * (inner(self.coefficients, x) + self.intercepts[:, None]))
+
+    def _along(self, origin: Array, steps: Array) -> Parabolas:
+        slopes = -2 * inner(self.coefficients, steps)
+        return Parabolas(0 * slopes, slopes, 0 * slopes + self._costs(origin[None]))
+
+    @property
+    def _frame(self) -> tuple[Array, Array]:
+        steepest = jnp.abs(self.coefficients).max(axis=0)
+        return jnp.zeros(1), 1 / jnp.where(steepest > 0, steepest, 1)
+
+    def _cells(self, near: Measure) -> Cells:
+        """For two groups."""
+        normal, offset = (a[1] - a[0] for a in (self.coefficients, self.intercepts))
+        return Linear._unchecked(normal, offset)._cells(near)
+
+
+class Quadratic(Scoring):
+    """Cluster j is where `weights[j]` times the density of N(`centers[j]`, `covariances[j]`) is
+    largest. By default the weights are equal.
+
+    >>> Quadratic([0.0, 0.0], [1.0, 4.0]).predict([-2.0, 0.0, 2.0])
+    array([1, 0, 1], dtype=int32)
+    """
+
+    centers: Float[Array, "k p"]
+    covariances: Float[Array, "k p p"]
+    weights: Float[Array, " k"]
+
+    def __init__(self, centers: Any, covariances: Any, weights: Any = None) -> None:
+        self.centers = NearestCenter(centers).centers
+        (k, p), covariances = self.centers.shape, checks.as_real("covariances", covariances)
+        if covariances.shape != (k, p, p) and (p, covariances.shape) != (1, (k,)):
+            raise ValueError(f"covariances must have shape {k, p, p}, not {covariances.shape}")
+        for j, covariance in enumerate(covariances):
+            as_positive_definite(f"covariances[{j}]", covariance)
+        self.covariances = covariances.reshape(k, p, p)
+        weights = np.ones(k, self.centers.dtype) if weights is None else weights
+        self.weights = checks.as_weights(weights, k, "clusters")
+        checks.require("the largest weight", self.weights.max(), lambda w: w > 0, "positive")
+
+    @property
+    def dimension(self) -> int:
+        return self.centers.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return len(self.centers)
+
+    def _whitened(self) -> tuple[Float[Array, "k p p"], Float[Array, " k"]]:
+        """Each cluster's whitening, and −2 log w_j φ_j at its centre."""
+        whitening, log_dets = whitening_of(jnp.asarray(self.covariances))
+        constant = self.dimension * np.log(2 * np.pi).item()
+        return whitening, constant + log_dets - 2 * jnp.log(self.weights)
+
+    def _squares(self, x: Float[Array, "m p"]) -> tuple[Float[Array, "k m"], Float[Array, " k"]]:
+        """The squared Mahalanobis distances, and the cost at each centre."""
+        (whitening, offsets), columns = self._whitened(), materialized(x.T.astype(working_dtype()))
+        squares = jax.lax.map(
+            lambda own: whitened_squares(columns, *own, lower=True), (self.centers, whitening)
+        )
+        known = ~jnp.isnan(columns).any(axis=0, keepdims=True) & ~_has_nan(self)
+        # A remote row overflows, even to NaN.
+        return materialized(jnp.where(known & jnp.isnan(squares), np.inf, squares)), offsets
+
+    def _costs(self, x: Float[Array, "m p"]) -> Float[Array, "k m"]:
+        return costs_from(*self._squares(x))
+
+    def _along(self, origin: Array, steps: Array) -> Parabolas:
+        whitening, offsets = self._whitened()
+        start, moves = (
+            inner(whitening, (origin[None] - self.centers)[:, None]),
+            inner(whitening, steps[None]),
+        )
+        a, b = (moves**2).sum(axis=1), 2 * (start * moves).sum(axis=1)
+        return Parabolas(a, b, jnp.broadcast_to((start**2).sum(axis=1) + offsets[:, None], a.shape))
+
+    @property
+    def _frame(self) -> tuple[Array, Array]:
+        j = jnp.argmax(self.weights)
+        return jnp.asarray(self.centers)[j], jnp.sqrt(self.covariances)[j, 0]
+
+
+def costs_from(squares: Float[Array, "k m"], offsets: Float[Array, " k"]) -> Float[Array, "k m"]:
+    """−2 log w_j φ_j, which is finite unless the weight is 0."""
+    return jnp.minimum(squares, np.finfo(squares.dtype).max / 2) + offsets[:, None]
+
+
 class Bayes(Rule):
     """Gives x to the group of F with the largest π_g f_g(x). `bayes_rule` builds one."""
 
@@ -257,14 +425,17 @@ def at_points(function: Callable[[Any, Array], Array], shared: Any, x: Any, p: i
     return result if x.ndim > (p > 1) else result[0]
 
 
+def _has_nan(rule: Rule) -> Array:
+    return jnp.stack([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(rule)]).any()
+
+
 def _predict(rule: Rule, x: Float[Array, "m p"]) -> Int[Array, " m"]:
-    unknown = sum(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(rule)) > 0
-    if rule.dimension > 1:
+    if rule.dimension > 1 or isinstance(rule, Scoring):
         labels = rule._labels(x)
     else:
         cutoffs, labels = rule._intervals()
         labels = labels[interval_index(cutoffs, x[:, 0])]
-    return jnp.where(unknown | jnp.isnan(x).any(axis=1), -1, labels)
+    return jnp.where(_has_nan(rule) | jnp.isnan(x).any(axis=1), -1, labels)
 
 
 @precise

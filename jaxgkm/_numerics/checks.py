@@ -101,6 +101,12 @@ def as_count(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if np.ndim(value) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}")
+    return value
+
+
 def as_points(name: str, value: Any, axes: int = 1) -> Any:
     """Points along `axes` axes, then their coordinates; on the line that last axis is dropped."""
     array = as_real(name, value)

@@ -4,6 +4,7 @@ XLA's `argmin` and `sort` are slow on the CPU. But an index can ride in a key's 
 costs the value as many bits, and a quantile can be found by counting.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
+from jaxgkm._numerics.sorting import entry
 
 # Guesses that the search for a cut makes before every other one is a bisection.
 _FREE_GUESSES = 6
@@ -56,6 +58,17 @@ def mass(chosen: Array, weights: Float[Array, " n"] | None) -> Float[Array, ""]:
     return jnp.where(chosen, weights, 0).sum(dtype=working_dtype())
 
 
+def over_span(function: Callable, arrays: tuple, span: Any, merge: Callable, start: Any) -> Any:
+    """`function` of the arrays; or, merged, of their rows from `span[0]` up to `span[1]`."""
+    if span is None:
+        return function(*arrays)
+
+    def add(i: Array, merged: Any) -> Any:
+        return merge(merged, function(*(entry(a, i) for a in arrays)))
+
+    return lax.fori_loop(*span, add, start)
+
+
 class Cut(NamedTuple):
     edge: Int[Array, ""]  # the largest key that is kept, at least in part
     spare: Float[Array, ""]  # the mass to take from the rows that have that key
@@ -73,11 +86,16 @@ class _Bracket(NamedTuple):
 
 
 def upper_cut(
-    keys: Int[Array, " n"], weights: Float[Array, " n"] | None, budget: Array, guess: Array
+    keys: Int[Array, "*tiles n"],
+    weights: Float[Array, "*tiles n"] | None,
+    budget: Array,
+    guess: Array,
+    span: Any = None,
 ) -> Cut:
     """Where to cut off the largest keys so as to drop the mass `budget`, by the secant method.
 
-    Without weights each row has mass 1. A row of weight 0 must have the key 0.
+    Without weights each row has mass 1. A row of weight 0 must have the key 0. With a `span`, only
+    those tiles count.
     """
     real, unsigned = working_dtype(), np.dtype(f"u{keys.dtype.itemsize}")
     top = np.iinfo(keys.dtype).max
@@ -86,11 +104,16 @@ def upper_cut(
 
     def narrow(bracket: _Bracket) -> _Bracket:
         trial = bracket.trial
-        excess = mass(keys > trial, weights) - budget
+        beyond = over_span(lambda a, w: mass(a > trial, w), (keys, weights), span, jnp.add, 0.0)
+        excess = beyond - budget
         too_low = excess > hair
-        # Keys on the wrong side wrap round to huge gaps.
-        gaps = jnp.where(too_low, keys - trial - 1, trial - keys)
-        gap = lax.bitcast_convert_type(gaps, unsigned).min().astype(keys.dtype)
+
+        def least_gap(keys: Array) -> Array:
+            # Keys on the wrong side wrap round to huge gaps.
+            gaps = jnp.where(too_low, keys - trial - 1, trial - keys)
+            return lax.bitcast_convert_type(gaps, unsigned).min()
+
+        gap = over_span(least_gap, (keys,), span, jnp.minimum, ~unsigned.type(0)).astype(keys.dtype)
         high = jnp.where(too_low, bracket.high, trial - gap)
         low = jnp.where(too_low, trial + 1 + gap, jnp.where(excess >= -hair, high, bracket.low))
 
@@ -117,4 +140,4 @@ def upper_cut(
 
 def cut_slack(weights: Float[Array, " n"]) -> float:
     """The relative error of a sum of weights that were scaled or rounded."""
-    return 2 * float(np.finfo(weights.dtype).eps) + (8 + len(weights) ** 0.5) * machine_epsilon()
+    return 2 * float(np.finfo(weights.dtype).eps) + (8 + weights.size**0.5) * machine_epsilon()

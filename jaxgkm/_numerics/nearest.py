@@ -35,6 +35,13 @@ def squared_gaps(
     return total((x - t[None]) ** 2 for x, t in pairs)
 
 
+def lower_quartile(gaps: Float[Array, "m *p"], largest: Float[Array, "*p"]) -> Float[Array, "*p"]:
+    """Of a few gaps, not counting zeros; or `largest` if all are 0."""
+    ranks = ((gaps[None] <= gaps[:, None]) & (gaps[None] > 0)).sum(axis=1)
+    above = (gaps > 0) & (4 * ranks >= (gaps > 0).sum(axis=0, keepdims=True))
+    return jnp.where(above, gaps, largest[None]).min(axis=0)
+
+
 def unit_for(typical: Float[Array, ""], largest: Float[Array, ""]) -> Float[Array, ""]:
     """A power of 2 that takes a typical length to about 1, and lets no difference overflow."""
     return 1 / power_of_two(jnp.maximum(typical, largest * float(4 * np.finfo(largest.dtype).tiny)))

@@ -63,6 +63,14 @@ def ranks(values: Array) -> Int[Array, " k"]:
     return ahead.sum(axis=1, dtype=np.int32)
 
 
+def first_least(values: Float[Array, "k *batch"]) -> Int[Array, "*batch"]:
+    """`argmin` down a short first axis, which keeps to whole vectors."""
+    order = lax.broadcasted_iota(np.int32, values.shape, 0)
+    return jnp.where(values == values.min(axis=0, keepdims=True), order, len(values) - 1).min(
+        axis=0
+    )
+
+
 def ascending(values: Array) -> Int[Array, " k"]:
     """`argsort` for a few values, which fuses with other code as a sort does not."""
     order = jnp.arange(len(values), dtype=np.int32)
@@ -84,12 +92,17 @@ def prefix_sums(x: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
 def _accumulate(x: Array) -> Array:
     def add(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         total, x = state
-        total += lax.dynamic_index_in_dim(x, row, 0, False, allow_negative_indices=False)
+        total += entry(x, row)
         return total, lax.dynamic_update_index_in_dim(
             x, total, row, 0, allow_negative_indices=False
         )
 
     return lax.fori_loop(0, len(x), add, (jnp.zeros_like(x[0]), x))[1]
+
+
+def entry(array: Array, index: Any, axis: int = 0) -> Array:
+    """`array[index]` along an axis, for one index that is known to be in range."""
+    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
 
 
 def take_rows(x: Float[Array, "n batch"], rows: Int[Array, " m"]) -> Float[Array, "m batch"]:

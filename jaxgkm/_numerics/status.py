@@ -20,12 +20,19 @@ class Status(IntEnum):
     NOT_CONVERGED = 1
     TIED = 2
     SINGULAR = 3
-    NOT_FINITE = 4
-    TOO_FEW_VALUES = 5
-    INVALID_PENALTY = 6
-    INFINITE_MEAN = 7
-    INACCURATE = 8
-    OUT_OF_RANGE = 9
+    EMPTY_CLUSTER = 4
+    FLAT_CLUSTER = 5
+    NOT_FINITE = 6
+    TOO_FEW_VALUES = 7
+    INVALID_PENALTY = 8
+    INFINITE_MEAN = 9
+    INACCURATE = 10
+    OUT_OF_RANGE = 11
+    CONCENTRATED = 12
+    HYPERPLANE = 13
+    TOO_FEW_ROWS = 14
+    BAD_GROUPS = 15
+    SEPARATED = 16
 
     @property
     def message(self) -> str:
@@ -38,6 +45,10 @@ _MESSAGES = {
     Status.TIED: "two distinct optima tie, so the optimum is not unique",
     Status.SINGULAR: "the objective is flat at its optimum (M is singular), so the centres are"
     " not determined",
+    Status.EMPTY_CLUSTER: "a cluster is empty, since fewer fit better; its weight is 0, and its"
+    " centre and covariance mean nothing",
+    Status.FLAT_CLUSTER: "a cluster's rows lie on a hyperplane, so its covariance is singular but"
+    " for rounding; bound its shape with shape_factor or restr_factor, or lower k",
     Status.NOT_FINITE: "the input, or a function of it, holds NaN or infinity",
     Status.TOO_FEW_VALUES: "the data has fewer distinct values than k, not counting rows that are"
     " trimmed or have weight 0",
@@ -49,6 +60,15 @@ _MESSAGES = {
     " `boundaries`",
     Status.OUT_OF_RANGE: "some distances, or their penalties, are too large or too small for this"
     " type of float; rescale the data, trim its extreme rows, or use float64",
+    Status.CONCENTRATED: "the rows that are kept are concentrated on k points or fewer, so the"
+    " likelihood is unbounded; lower k or alpha",
+    Status.HYPERPLANE: "the covariance is singular, since the rows that it is taken from (for MCD,"
+    " h or more) lie on a hyperplane; drop constant or collinear columns, or keep more rows",
+    Status.TOO_FEW_ROWS: "there are too few rows for the dimension, or for h, in the sample or in"
+    " one of its groups",
+    Status.BAD_GROUPS: "a group has no rows, or a row has no group",
+    Status.SEPARATED: "a hyperplane separates the groups perfectly, or but for rows that lie on it,"
+    " so the logistic likelihood has no maximum; use FisherLDA",
 }
 
 

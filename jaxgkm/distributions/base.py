@@ -209,12 +209,12 @@ class Sample(Distribution):
     ) -> None:
         self.x = checks.finite("x", checks.as_points("x", x))
         self.weights = None if weights is None else _as_frequencies(weights, len(self.x))
-        self.groups = None if groups is None else _as_groups(groups, len(self.x))
-        known = np.zeros(1) if groups is None else concrete(self.groups)
-        seen = 1 if known is None else max(1, int(known.max()) + 1)
-        if n_groups is None:
-            n_groups = 2 if known is None else seen
-        self._n_groups = checks.as_count("n_groups", n_groups, seen)
+        self.groups = None if groups is None else as_groups(groups)
+        if self.groups is not None and self.groups.shape != (len(self.x),):
+            raise ValueError(
+                f"groups must have shape ({len(self.x)},), one for each row, not {np.shape(groups)}"
+            )
+        self._n_groups = count_groups(self.groups, n_groups)
 
     @property
     def n_groups(self) -> int:
@@ -277,10 +277,16 @@ def _as_frequencies(weights: Any, n: int) -> Any:
     return weights
 
 
-def _as_groups(groups: Any, n: int) -> Any:
+def count_groups(groups: Any, n_groups: int | None) -> int:
+    known = np.zeros(1) if groups is None else concrete(groups)
+    seen = 1 if known is None else max(1, int(known.max()) + 1)
+    if n_groups is None:
+        n_groups = 2 if known is None else seen
+    return checks.as_count("n_groups", n_groups, seen)
+
+
+def as_groups(groups: Any) -> Any:
     labels = jnp.asarray(groups) if is_traced(groups) else checks.as_real("groups", groups)
-    if labels.shape != (n,):
-        raise ValueError(f"groups must have shape ({n},), one for each row, not {labels.shape}")
     if concrete(labels) is not None:
         checks.require(
             "groups",

@@ -85,7 +85,7 @@ def _read(loc: Any, scale: Any, name: str = "", matrix: Any = None) -> tuple[Any
         return loc, checks.as_positive("scale", 1.0 if scale is None else scale), None
     if scale is not None:
         raise ValueError(f"give scale or {name}, not both")
-    matrix = _as_positive_definite(name, matrix)
+    matrix = as_positive_definite(name, matrix)
     p = len(matrix)
     if array.ndim:
         checks.require_same_dimension(loc=len(array), **{name: p})
@@ -96,7 +96,7 @@ def _read(loc: Any, scale: Any, name: str = "", matrix: Any = None) -> tuple[Any
     return (loc, matrix[0, 0] ** 0.5, None) if p == 1 or spherical else (loc, None, matrix)
 
 
-def _as_positive_definite(name: str, value: Any) -> Any:
+def as_positive_definite(name: str, value: Any) -> Any:
     matrix = checks.finite(name, checks.as_real(name, value))
     matrix = matrix.reshape(1, 1) if matrix.size == 1 else matrix
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:

@@ -87,6 +87,15 @@ class Radial(eqx.Module):
             return r ** (self.p - 1) * jnp.exp(self.log_generator(q))
         return jnp.exp((self.p - 1) * jnp.log(r) + self.log_generator(q))
 
+    def cdf(self, r: Array) -> Array:
+        """To some six digits, from a table."""
+        last = jnp.minimum(4 * self.rough_quantiles(jnp.full(1, 1e-9))[0], self.reach)
+        grid = self.unit * jnp.sinh(jnp.linspace(0, jnp.arcsinh(last / self.unit), 4096))
+        grid = jnp.sort(jnp.append(grid, self.shells)) if self.shells.size else grid
+        middles = (grid[1:] + grid[:-1]) / 2
+        masses = jnp.diff(grid) * self.density(middles, middles**2)
+        return jnp.interp(r, grid, jnp.append(0, masses.cumsum() / masses.sum()))
+
     def rough_quantiles(self, tails: Float[Array, " n"]) -> Float[Array, " n"]:
         """The radii with those tail probabilities, to some three digits."""
         x, zero = (jnp.arange(512) + 0.5) / 512, jnp.zeros(())

@@ -1,7 +1,10 @@
 """What a method must provide, and what fitting one returns."""
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -17,10 +20,7 @@ from jaxgkm.distributions import Distribution
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.distances import to_each_center, to_nearest_center
 from jaxgkm.methods.summary import summary
-from jaxgkm.rules import NearestCenter, at_points
-
-# A fit's centres need no checks, which would be slow under tracing and would refuse a failed fit.
-_RULE = jax.tree.structure(NearestCenter([0.0]))
+from jaxgkm.rules import NearestCenter, Rule, at_points
 
 
 class Fit(Printable):
@@ -58,9 +58,9 @@ class Fit(Printable):
         return (self.status != int(Status.NOT_CONVERGED)) & (self.status < int(Status.NOT_FINITE))
 
     @property
-    def rule(self) -> NearestCenter:
-        """The nearest-centre rule."""
-        return jax.tree.unflatten(_RULE, [self.centers])
+    def rule(self) -> Rule:
+        """What gives a point its label."""
+        return NearestCenter._unchecked(self.centers)
 
     @property
     def is_batch(self) -> bool:
@@ -68,7 +68,7 @@ class Fit(Printable):
 
     @precise
     def predict(self, x: Float[ArrayLike, "m *p"]) -> Int[Array, "*replicates m"]:
-        """The nearest centre to each point, even one that would be trimmed."""
+        """The cluster of each point, even of one that would be trimmed."""
         if self.is_batch:
             return jax.vmap(lambda fit: fit.predict(x))(self)
         return self.rule.predict(x)
@@ -76,11 +76,17 @@ class Fit(Printable):
     @precise
     def distances(self, x: Float[ArrayLike, "m *p"]) -> Float[Array, "*replicates m k"]:
         """From each point to each centre."""
-        count = np.size(x) // self.centers.shape[-1] * self.centers[..., 0].size
-        checks.require_memory("the distances", 8 * count, "pass fewer points at a time")
-        if self.is_batch:
-            return jax.vmap(lambda fit: fit.distances(x))(self)
-        return at_points(to_each_center, self.centers, x, self.centers.shape[1])
+        return self._for_each_center(to_each_center, self.centers, x)
+
+    def _for_each_center(self, function: Callable[[Any, Array], Array], shared: Any, x: Any) -> Any:
+        """`function(shared, rows)` at a user's points; `shared` is batched as the fit is."""
+        p = self.centers.shape[-1]
+        count = np.size(x) // p * self.centers[..., 0].size
+        checks.require_memory("the result", 8 * count, "pass fewer points at a time")
+        at = partial(at_points, function, x=x, p=p)
+        for _ in self.centers.shape[2:]:
+            at = jax.vmap(at)
+        return at(shared)
 
     @precise
     def is_trimmed(self, x: Float[ArrayLike, "m *p"]) -> Bool[Array, "*replicates m"]:
@@ -92,6 +98,16 @@ class Fit(Printable):
         radius = np.inf if self.radius is None else self.radius * slack
         return at_points(to_nearest_center, self.centers, x, self.centers.shape[1]) > radius
 
+    def _shifted(self, by: Float[Array, " p"]) -> Self:
+        """The fit to data that is moved by so much."""
+        return replace(self, centers=self.centers + by[None])
+
+    def _remarks(self) -> Iterator[str]:
+        """For the printed summary."""
+        if self.radius is not None:
+            count = "" if self.labels is None else f" {np.sum(self.labels < 0):,} of the rows,"
+            yield f"Trimmed:{count} beyond a distance of {self.radius:.6g}"
+
     def __str__(self) -> str:
         return repr(self) if is_traced(self) else summary(self)
 
@@ -100,41 +116,49 @@ class Solver(eqx.Module):
     """A method made ready for samples of one shape."""
 
     @abstractmethod
-    def fit_batch(
-        self, batch: Batch, key: PRNGKeyArray, init: Float[Array, "R k p"] | None = None
-    ) -> Fit:
+    def fit_batch(self, batch: Batch, key: PRNGKeyArray, init: Any = None) -> Fit:
         """It is called from compiled code."""
 
     @abstractmethod
     def chunk_size(self, n: int, p: int) -> int:
         """How many samples a core should take at a time."""
 
-    def fit_sample(self, x: Any, weights: Any, key: PRNGKeyArray, init: Any) -> Fit:
-        return _batch_of_one(self, x, weights, key, init)
+    def fit_sample(
+        self, x: Any, weights: Any, key: PRNGKeyArray, init: Any, groups: Any = None
+    ) -> Fit:
+        return _batch_of_one(self, (x, weights, groups), key, init)
 
 
 @kernel
-def _batch_of_one(solver: Solver, x: Array, weights: Any, key: PRNGKeyArray, init: Any) -> Fit:
-    x, weights, init = jax.tree.map(lambda a: a[None], (x, weights, init))
-    return jax.tree.map(lambda leaf: leaf[0], solver.fit_batch(Batch(x, weights), key, init))
+def _batch_of_one(solver: Solver, sample: tuple, key: PRNGKeyArray, init: Any) -> Fit:
+    sample, init = jax.tree.map(lambda a: a[None], (sample, init))
+    return jax.tree.map(lambda leaf: leaf[0], solver.fit_batch(Batch(*sample), key, init))
 
 
 class Method(eqx.Module):
     """A statistical functional that `fit` can apply to a distribution or to data."""
 
+    # Whether it learns from the rows' groups. It then has a centre for each, and no k of its own.
+    supervised: ClassVar[bool] = False
     k: eqx.AbstractVar[int]
 
-    @abstractmethod
-    def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]: ...
+    def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]:
+        raise ValueError("objective needs a method with a loss of its centres alone")
 
-    @abstractmethod
     def _fit_distribution(
         self, F: Distribution, key: PRNGKeyArray | None, init: Float[Array, "k p"] | None
-    ) -> Fit: ...
+    ) -> Fit:
+        raise NotImplementedError(
+            f"{type(self).__name__} can only be fitted to data; draw some with F.sample(key, n)"
+        )
 
-    def _solver(self, n: int, p: int, weights: Any = None) -> Solver:
+    def _solver(self, n: int, p: int, weights: Any = None, n_groups: int = 1) -> Solver:
         """Raise, with the reason, if the method cannot be fitted to such data."""
         raise NotImplementedError(f"{type(self).__name__} can only be fitted to a distribution")
+
+    def _shapes_of(self, fit: Fit) -> tuple:
+        """What a start takes from an earlier fit, besides its centres."""
+        return ()
 
 
 def require_method(name: str, method: Any) -> None:

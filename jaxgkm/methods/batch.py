@@ -23,6 +23,12 @@ class Batch:
 
     x: Float[Array, "R n *p"]
     weights: Float[Array, "R n"] | None = None
+    groups: Int[Array, "R n"] | None = None
+
+    @property
+    def rows(self) -> Float[Array, "R n p"]:
+        """In the working precision."""
+        return self.x.reshape(*self.x.shape[:2], -1).astype(working_dtype())
 
     @cached_property
     def line(self) -> "Line":

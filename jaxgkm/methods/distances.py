@@ -10,7 +10,7 @@ from jaxgkm._numerics.nearest import squared_gaps
 from jaxgkm._numerics.tiles import Tile, over_tiles, tile_rows
 
 
-def _root(squares: Array) -> Array:
+def root(squares: Array) -> Array:
     """With a derivative of 0 at 0."""
     return jnp.where(squares == 0, 0.0, jnp.sqrt(jnp.where(squares == 0, 1.0, squares)))
 
@@ -18,7 +18,7 @@ def _root(squares: Array) -> Array:
 def _with_scaling(x: Float[Array, "m p"], center: Float[Array, " p"]) -> Float[Array, " m"]:
     halves = x / 2 - center[None] / 2
     size = power_of_two(lax.stop_gradient(jnp.abs(halves).max(axis=1)))
-    return 2 * size * _root(((halves / size[:, None]) ** 2).sum(axis=1))
+    return 2 * size * root(((halves / size[:, None]) ** 2).sum(axis=1))
 
 
 def _of_tile(shared: tuple[Array, Array], tile: Tile) -> tuple[None, Float[Array, "m k"]]:

@@ -15,6 +15,7 @@ from jaxgkm._numerics.quasi_random import replicates, spread
 from jaxgkm.distributions import Cells, Distribution
 from jaxgkm.methods.base import Fit, Method
 from jaxgkm.methods.criterion import Theta
+from jaxgkm.methods.options import as_alpha, as_limits
 from jaxgkm.methods.population import fit_population, population_objective
 from jaxgkm.penalties import Penalty
 
@@ -52,16 +53,9 @@ class MEstimator(Method):
         max_iter: int | None = None,
         tol: Float[ArrayLike, ""] | None = None,
     ) -> None:
-        alpha = checks.as_number("alpha", alpha)
-        self.alpha = checks.require("alpha", alpha, lambda a: (a >= 0) & (a < 1), "in [0, 1)")
-        self.trims = bool(concrete(alpha) != 0)
-        if tol is not None:
-            tol = checks.as_number("tol", tol)
-            tol = checks.require("tol", tol, lambda t: t >= 0, "at least 0")
-        self.k = checks.as_count("k", k, 1)
-        self.n_starts = None if n_starts is None else checks.as_count("n_starts", n_starts, 1)
-        self.max_iter = None if max_iter is None else checks.as_count("max_iter", max_iter, 0)
-        self.tol = tol
+        self.k, self.alpha = checks.as_count("k", k, 1), as_alpha(alpha)
+        self.trims = bool(concrete(self.alpha) != 0)
+        self.n_starts, self.max_iter, self.tol = as_limits(n_starts, max_iter, tol)
 
     @abstractmethod
     def boundaries(self, theta: Theta) -> Cells:
@@ -102,7 +96,7 @@ class MEstimator(Method):
 
     def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]:
         if not self.has_loss or set(self.initial(centers, jnp.ones(()))) != {"centers"}:
-            raise ValueError("objective needs a method with a loss of its centres alone")
+            return super()._objective(centers, F)
         return population_objective(self._for(F), centers, F)
 
     def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:

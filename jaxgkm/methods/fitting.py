@@ -1,7 +1,7 @@
 """The verbs that apply a method: `fit`, `fit_batch` and `objective`."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -11,9 +11,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
-from jaxgkm._numerics.precision import eager_float64, is_traced, precise, run_now
+from jaxgkm._numerics.precision import concrete, eager_float64, is_traced, precise, run_now
 from jaxgkm._numerics.status import report, report_batch
-from jaxgkm.distributions.base import Distribution, Sample, as_distribution
+from jaxgkm.distributions.base import (
+    NO_GROUP,
+    Distribution,
+    Sample,
+    as_distribution,
+    as_groups,
+    count_groups,
+)
 from jaxgkm.methods.base import Fit, Method, Solver, require_method
 from jaxgkm.methods.batch import Batch
 
@@ -31,7 +38,7 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
         method: What to fit.
         data: A distribution, a `Sample`, or an array or data frame of shape (n,) or (n, p).
         key: For the search's random starts; by default a fixed one.
-        init: Centres, (k, p), for one local run instead of the search.
+        init: Centres, (k, p), or an earlier `Fit`, for one local run instead of the search.
 
     >>> from jaxgkm import GeneralizedKMeans, Normal
     >>> fit(GeneralizedKMeans(2), Normal(0, 1)).centers.round(4)
@@ -44,11 +51,15 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
     if isinstance(data, Sample) or not isinstance(data, Distribution):
         _require_room_for("data", data.x if isinstance(data, Sample) else data, axes=1)
     F = as_distribution("data", data)
-    init = None if init is None else _as_centers("init", init, method, F)
+    centers, shapes = _unpacked(method, init)
+    if centers is not None:
+        centers = _as_centers("init", centers, method, F)
+    init = (centers, *shapes) if shapes else centers
     if not isinstance(F, Sample):
         return method._fit_distribution(F, None if key is None else checks.as_key(key), init)
-    solver = method._solver(len(F.x), F.dimension, F.weights)
-    result = run_now(type(solver).fit_sample, solver, F.x, F.weights, _as_key(key), init)
+    groups = _groups_of(method, F) if method.supervised else None
+    solver = method._solver(len(F.x), F.dimension, F.weights, F.n_groups)
+    result = run_now(type(solver).fit_sample, solver, F.x, F.weights, _as_key(key), init, groups)
     report(result.status, "fit")
     return result
 
@@ -61,6 +72,8 @@ def fit_batch(
     init: Any = None,
     *,
     weights: Any = None,
+    groups: Any = None,
+    n_groups: int | None = None,
 ) -> Fit:
     """Fit each of R samples, given as an array (R, n) or (R, n, p), on every core.
 
@@ -68,25 +81,34 @@ def fit_batch(
     own `status`.
 
     Args:
-        init: Centres for all the samples, (k, p), or for each, (R, k, p).
+        init: Centres for all the samples, (k, p), or for each, (R, k, p); or a `Fit` of either.
         weights: Frequencies for all the samples, (n,), or for each, (R, n).
+        groups: For a discriminant rule, the rows' groups: (n,) or (R, n).
+        n_groups: As for `Sample`.
     """
     require_method("method", method)
     _require_room_for("x", x, axes=2)
     x = checks.as_points("x", x, axes=2)
     (replicates, n), p = x.shape[:2], x[0, 0].size
+    init, shapes = _unpacked(method, init)
     if init is not None:
         init = checks.finite("init", checks.as_real("init", init))
         init = init[:, None] if p == 1 and init.ndim == 1 else init
         init = _for_each("init", init, replicates, (method.k, p))
+    if shapes:
+        tails = (method.k,), (method.k, p, p)
+        init = init, *map(partial(_for_each, "init"), shapes, [replicates] * 2, tails)
     if weights is not None:
         weights = checks.as_real("weights", weights)
         weights = checks.require("weights", weights, lambda w: ~(w < 0), "non-negative")
         weights = _for_each("weights", weights, replicates, (n,))
-    solver = method._solver(n, p, weights)
+    if groups is not None:
+        groups = _for_each("groups", as_groups(groups), replicates, (n,))
+    solver = method._solver(n, p, weights, count_groups(groups, n_groups))
+    groups = groups if method.supervised else None
     size = min(solver.chunk_size(n, p), 1 << (replicates - 1).bit_length())
     result = map_chunks(
-        _fit_samples, (solver, _as_key(key)), (x, weights, init), size, of_samples=True
+        _fit_samples, (solver, _as_key(key)), (x, weights, groups, init), size, of_samples=True
     )
     report_batch(result.status)
     return result
@@ -100,6 +122,8 @@ def objective(method: Method, centers: Any, F: Distribution | Any) -> Float[Arra
     """
     require_method("method", method)
     F = as_distribution("F", F)
+    if method.supervised:
+        raise ValueError("objective needs a method with a loss of its centres alone")
     return method._objective(_as_centers("centers", centers, method, F), F)
 
 
@@ -113,6 +137,30 @@ def _as_key(key: Any) -> PRNGKeyArray:
 @cache
 def _default_key() -> PRNGKeyArray:
     return jax.random.key(0)
+
+
+def _unpacked(method: Method, init: Any) -> tuple[Any, tuple]:
+    """The centres of a start, and whatever else the method takes from it."""
+    if init is not None and method.supervised:
+        raise ValueError(f"{type(method).__name__} takes no init")
+    return (init.centers, method._shapes_of(init)) if isinstance(init, Fit) else (init, ())
+
+
+def _groups_of(method: Method, F: Sample) -> Any:
+    """Raise, if it can be known now, for a group with no rows or a row with no group."""
+    groups, weights = concrete(F.groups), True if F.weights is None else concrete(F.weights)
+    if groups is None or weights is None:
+        return F.groups
+    counted, name = groups[np.broadcast_to(weights > 0, groups.shape)], type(method).__name__
+    if (counted == NO_GROUP).any():
+        raise ValueError(f"{name} needs a group for every row, but some have −1; drop those rows")
+    seen = np.unique(counted)
+    if len(seen) < F.n_groups:
+        raise ValueError(
+            f"group {np.setdiff1d(np.arange(len(seen) + 1), seen)[0]} has no rows; {name} needs"
+            f" some in each of the {F.n_groups} groups, which are counted from 0"
+        )
+    return F.groups
 
 
 def _for_each(name: str, value: Any, replicates: int, shape: tuple[int, ...]) -> Any:
@@ -148,5 +196,5 @@ def require_room(what: str, samples: int, n: int, row_bytes: int) -> None:
 
 
 def _fit_samples(shared: tuple[Solver, PRNGKeyArray], chunk: tuple) -> Fit:
-    (solver, key), (x, weights, init) = shared, chunk
-    return solver.fit_batch(Batch(x, weights), key, init)
+    (solver, key), (*samples, init) = shared, chunk
+    return solver.fit_batch(Batch(*samples), key, init)

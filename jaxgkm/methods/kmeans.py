@@ -1,8 +1,6 @@
 """Generalized k-means: the centres that minimise the mean penalty."""
 
-import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import equinox as eqx
@@ -11,11 +9,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.precision import concrete, machine_epsilon, prepared, transforming
+from jaxgkm._numerics.precision import concrete, prepared, transforming
 from jaxgkm._numerics.status import report
 from jaxgkm.distributions import Cells, Distribution, Sample
 from jaxgkm.methods.criterion import Theta
 from jaxgkm.methods.estimator import MEstimator
+from jaxgkm.methods.options import most_steps, trimming
 from jaxgkm.methods.sample_fit import fit_at
 from jaxgkm.methods.solver import KMeansSolver, default_effort
 from jaxgkm.penalties import Custom, Penalty, Squared
@@ -87,19 +86,6 @@ class GeneralizedKMeans(MEstimator):
         report(found.status, "compute the objective")
         return found.objective
 
-    def _trimming(self, n: int, weights: Any) -> tuple[Any, Any]:
-        """The share of the weight to trim, and the weight; one of them is 0."""
-        if weights is not None:
-            known, count = concrete(weights), self.n_trimmed or 0
-            if count and known is not None and (count >= known.sum(axis=-1)).all():
-                raise ValueError(f"n_trimmed must be less than the total weight, but is {count}")
-            return self.alpha, float(count)
-        alpha = concrete(self.alpha)
-        if alpha is None:
-            return 0.0, self.n_trimmed or jnp.floor(n * self.alpha * (1 + 2 * machine_epsilon()))
-        # α is the decimal that was typed, so 0.07 of 500 rows is 35.
-        return 0.0, float(self.n_trimmed or math.floor(Fraction(str(alpha)) * n))
-
     def _for(self, F: Distribution) -> MEstimator:
         """On a sample, with α as the share that is really trimmed."""
         if not isinstance(F, Sample):
@@ -109,18 +95,18 @@ class GeneralizedKMeans(MEstimator):
         if not (self.trims or self.n_trimmed):
             return self
         n = len(F.x)
-        alpha, count = self._trimming(n, F.weights)
+        alpha, count = trimming(self.alpha, self.n_trimmed, n, F.weights)
         if F.weights is None and (self.n_trimmed or 0) >= n:
             raise ValueError(f"n_trimmed must be less than the {n} rows, but is {self.n_trimmed}")
         total = n if F.weights is None else F.weights.sum()
         return GeneralizedKMeans(self.k, self.penalty, alpha + count / total)
 
     def _solver(
-        self, n: int, p: int, weights: Any = None, fewest: int | None = None
+        self, n: int, p: int, weights: Any = None, n_groups: int = 1, fewest: int | None = None
     ) -> KMeansSolver:
         """`fewest` rows must be kept; by default k."""
         fewest = fewest or self.k
-        alpha, count = self._trimming(n, weights)
+        alpha, count = trimming(self.alpha, self.n_trimmed, n, weights)
         known = concrete(count) if weights is None else None
         if n < fewest:
             raise ValueError(
@@ -138,7 +124,7 @@ class GeneralizedKMeans(MEstimator):
             32 * self.k * (effort.runs + self.k * effort.kept),
             "lower k or n_starts",
         )
-        steps = np.int32(1000 if self.max_iter is None else min(self.max_iter, 2**31 - 1))
+        steps = most_steps(self.max_iter)
         return prepared(
             KMeansSolver(self.k, self.penalty, alpha, count, trims, effort, steps, self.tol)
         )

@@ -1,5 +1,7 @@
 """The labels, objective and radius that belong to some centres, in the working precision."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,13 +44,13 @@ def _label(shared: tuple, tile: Tile) -> tuple[None, tuple[Array, Array]]:
     return None, (labels, materialized(squares.astype(rows.x.dtype)))
 
 
-def _trim(
-    squares: Array, weights: Array | None, budget: Array
+def trim(
+    squares: Array, weights: Array | None, budget: Array, guess: Any = 1.0
 ) -> tuple[Float[Array, " n"], Bool[Array, " n"], Float[Array, ""]]:
     """The weight that each row keeps; whether it is trimmed whole; and the square at the edge."""
     keys = as_keys(squares)
     counted = keys if weights is None else keys * (weights > 0)
-    edge, spare = upper_cut(counted, weights, budget, as_keys(jnp.ones((), squares.dtype)))
+    edge, spare = upper_cut(counted, weights, budget, as_keys(jnp.asarray(guess, squares.dtype)))
     # Of the rows that tie at the edge, the last go first.
     places = jnp.where(keys == edge, jnp.arange(1, len(keys) + 1, dtype=np.int32), 0)
     last, split = upper_cut(places, weights, spare, jnp.int32(len(keys)))
@@ -71,7 +73,7 @@ def _scored(
         lambda a: a[: landscape.rows.count], (labels, squares, weights)
     )
     if landscape.trimmed is not None:
-        weights, gone, edge = _trim(squares, weights, landscape.trimmed)
+        weights, gone, edge = trim(squares, weights, landscape.trimmed)
         labels, radius = jnp.where(gone, -1, labels), (jnp.sqrt(edge) / unit).astype(centers.dtype)
     losses = jnp.vectorize(penalty.value)(jnp.sqrt(squares.astype(working_dtype())) / unit)
     if weights is None:

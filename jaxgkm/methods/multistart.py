@@ -13,25 +13,25 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxgkm._numerics.sorting import ranks
+from jaxgkm._numerics.sorting import first_least, ranks
 
 # The rank in the pool of the minimum that each variation starts from, in turn.
 _PARENTS = (0, 1, 2, 0, 3, 4, 5, 0)
 
 
 class Effort(NamedTuple):
-    """How hard to search."""
+    """How hard to search. All but `kept` may be traced."""
 
-    starts: int
-    short: int  # the steps from each start
+    starts: Any
+    short: Any  # the steps from each start
     kept: int  # the distinct results that are then run to convergence
-    steps: int  # the most steps of such a run
-    patience: int = 0  # the variations that may fail in a row
+    steps: Any  # the most steps of such a run
+    patience: Any = None  # the variations that may fail in a row, if any are made
 
     @property
-    def runs(self) -> int:
+    def runs(self) -> Any:
         """The most that there can be."""
-        return self.starts + self.kept + 3 * self.patience
+        return self.starts + self.kept + (0 if self.patience is None else 3 * self.patience)
 
 
 class Minimum(NamedTuple):
@@ -76,9 +76,23 @@ class Pool(NamedTuple):
     starts: Int[Array, " kept"]  # that led to each
     finished: Bool[Array, " kept"]
 
+    @staticmethod
+    def empty(blank: PyTree, size: int) -> "Pool":
+        minimum = Minimum(blank, jnp.asarray(np.inf, float))
+        minima = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape)), minimum)
+        return Pool(minima, jnp.zeros(size, np.int32), jnp.zeros(size, bool))
+
+    def reopened(self, count: Any) -> "Pool":
+        """Its best few, for another search to resume in order and before any of its own starts."""
+        values = self.minima.objective
+        place = ranks(values)
+        first = jnp.where(values < np.inf, -np.finfo(values.dtype).max / (4 + place), np.inf)
+        minima = self.minima._replace(objective=jnp.where(place < count, first, np.inf))
+        return Pool(minima, self.starts, jnp.zeros_like(self.finished))
+
     @property
     def best(self) -> Int[Array, ""]:
-        return _least(self.minima.objective)
+        return first_least(self.minima.objective)
 
     def at(self, place: Any) -> Minimum:
         return jax.tree.map(lambda leaf: leaf[place], self.minima)
@@ -88,15 +102,11 @@ def _first(chosen: Bool[Array, " m"]) -> Int[Array, ""]:
     return jnp.where(chosen, jnp.arange(len(chosen), dtype=np.int32), len(chosen) - 1).min()
 
 
-def _least(values: Float[Array, " m"]) -> Int[Array, ""]:
-    return _first(values == values.min())
-
-
 def _admitted(problem: Problem, pool: Pool, found: Minimum, starts: Array, finished: Array) -> Pool:
     """`found` joins a minimum of its own basin, or else replaces the worst, if it is better."""
     values = pool.minima.objective
     twins = jax.vmap(partial(problem.same, found.theta))(pool.minima.theta) & (values < np.inf)
-    here = jnp.arange(len(values)) == jnp.where(twins.any(), _first(twins), _least(-values))
+    here = jnp.arange(len(values)) == jnp.where(twins.any(), _first(twins), first_least(-values))
     better = here & (found.objective < values)
 
     def put(new: Array, old: Array) -> Array:
@@ -116,11 +126,12 @@ def _waiting(pool: Pool) -> Bool[Array, " kept"]:
     return ~pool.finished & (pool.minima.objective < np.inf)
 
 
-def multistart(problem: Problem, effort: Effort) -> Pool:
+def multistart(problem: Problem, effort: Effort, pool: Pool | None = None) -> Pool:
     """Runs go one after another, so that each takes only the steps that it needs."""
+    varies = effort.patience is not None
 
     def unfinished(state: _State) -> Array:
-        wanted = _waiting(state.pool).any() | (state.failures < effort.patience)
+        wanted = _waiting(state.pool).any() | (varies and state.failures < effort.patience)
         return (state.run < effort.starts) | (wanted & (state.run < effort.runs))
 
     def attempt(state: _State) -> _State:
@@ -132,18 +143,16 @@ def multistart(problem: Problem, effort: Effort) -> Pool:
         rank = jnp.where(varying, jnp.array(_PARENTS)[run % len(_PARENTS)], 0)
         rank = jnp.where(rank < (values < np.inf).sum(), rank, 0)
         place = jnp.where(
-            resuming, _least(jnp.where(waiting, values, np.inf)), _first(ranks(values) == rank)
+            resuming, first_least(jnp.where(waiting, values, np.inf)), _first(ranks(values) == rank)
         )
         sources = problem.seed, lambda _, own: own.theta, problem.vary
-        theta = lax.switch(
-            resuming + 2 * varying, sources[: 2 + (effort.patience > 0)], run, pool.at(place)
-        )
+        theta = lax.switch(resuming + 2 * varying, sources[: 2 + varies], run, pool.at(place))
 
         leaving = resuming & (jnp.arange(effort.kept) == place)
         starts = jnp.where(resuming, pool.starts[place], seeding)
         minima = pool.minima._replace(objective=jnp.where(leaving, np.inf, values))
-        bar = jnp.where(pool.finished, values, np.inf).min() if effort.patience else np.inf
-        steps = jnp.where(seeding, np.int32(effort.short), np.int32(effort.steps))
+        bar = jnp.where(pool.finished, values, np.inf).min() if varies else np.inf
+        steps = jnp.where(seeding, effort.short, effort.steps).astype(np.int32)
         found = problem.descend(theta, steps, jnp.asarray(bar))
 
         finished = ~seeding | (effort.short >= effort.steps)
@@ -151,7 +160,5 @@ def multistart(problem: Problem, effort: Effort) -> Pool:
         improved = found.objective < values.min() - problem.noise * jnp.abs(values.min())
         return _State(pool, run + 1, jnp.where(improved, 0, failures + varying))
 
-    blank = Minimum(problem.blank, jnp.asarray(np.inf, float))
-    minima = jax.tree.map(lambda a: jnp.broadcast_to(a, (effort.kept, *a.shape)), blank)
-    pool = Pool(minima, jnp.zeros(effort.kept, np.int32), jnp.zeros(effort.kept, bool))
+    pool = Pool.empty(problem.blank, effort.kept) if pool is None else pool
     return lax.while_loop(unfinished, attempt, _State(pool, jnp.int32(0), jnp.int32(0))).pool

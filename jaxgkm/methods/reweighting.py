@@ -51,6 +51,13 @@ def descend(
     return repeat_while(lambda run: run.going, advance, _start(centers, edge))
 
 
+def secant_rate(rate: Array, before: Array, after: Array) -> Float[Array, ""]:
+    """The rate at which steps, changing as they just did, would vanish (Barzilai and Borwein)."""
+    change = before - after
+    secant = (before * change).sum() / (change**2).sum()
+    return rate * jnp.where(secant > 0, jnp.clip(secant, 0.1, 3), 2)
+
+
 @kernel
 def _start(centers: Array, edge: Array | None) -> Run:
     """A run that has yet to examine its centres."""
@@ -75,11 +82,8 @@ def _judged(
     point = jax.tree.map(partial(jnp.where, accepted), found, old)
     repeated = (found.signature == old.signature) & (steps > 0)
 
-    # The rate at which the steps, changing as they just did, would vanish (Barzilai and Borwein).
     scales = jnp.where(old.jumps | found.jumps, 0, ratio(1, found.spreads))[:, None]
-    before, change = old.step * scales, (old.step - found.step) * scales
-    secant = (before * change).sum() / (change**2).sum()
-    rate = jnp.minimum(run.rate * jnp.where(secant > 0, jnp.clip(secant, 0.1, 3), 2), _LONGEST_RATE)
+    rate = jnp.minimum(secant_rate(run.rate, old.step * scales, found.step * scales), _LONGEST_RATE)
     plain = (steps == 0) | (landscape.is_lloyd & repeated) | (not accelerated)
     rate = jnp.where(plain, 1, jnp.maximum(rate, 1) if landscape.is_lloyd else rate)
     rate = jnp.where(accepted, rate, jnp.where(run.rate > 1.5, 1, run.rate / 3))

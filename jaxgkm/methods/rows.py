@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgkm._numerics.batching import aligned_copy
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, as_values, tagged
-from jaxgkm._numerics.nearest import UNROLLED, Targets, total, unit_for
+from jaxgkm._numerics.nearest import UNROLLED, Targets, lower_quartile, total, unit_for
 from jaxgkm._numerics.precision import transforming, working_dtype
 from jaxgkm._numerics.sorting import take_rows
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles, tile_rows
@@ -283,9 +283,7 @@ def _normalised(x: Array, weights: Array | None, largest: Array) -> tuple[Array 
         largest = jnp.where(jnp.isnan(weights).any(), np.nan, largest)
     probes = take_rows(x, rows) / 2
     gaps = jnp.abs(probes - jnp.roll(probes, 1, axis=0)).max(axis=1)
-    ranks = ((gaps[None] <= gaps[:, None]) & (gaps[None] > 0)).sum(axis=1)
-    typical = jnp.where((gaps > 0) & (4 * ranks >= (gaps > 0).sum()), gaps, largest).min()
-    unit = unit_for(typical, largest)
+    unit = unit_for(lower_quartile(gaps, largest), largest)
     # Data of an ordinary size is left as it is.
     unit = jnp.where((unit >= 2**-6) & (unit <= 4) & (largest < 2.0**60), 1, unit)
     return weights, jnp.where(largest < np.inf, unit, np.nan)

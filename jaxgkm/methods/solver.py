@@ -68,7 +68,9 @@ class KMeansSolver(Solver):
         fit = solver._fit_batch(batch, key, init)
         return differentiable(self, batch, fit)
 
-    def fit_sample(self, x: Any, weights: Any, key: PRNGKeyArray, init: Any) -> Fit:
+    def fit_sample(
+        self, x: Any, weights: Any, key: PRNGKeyArray, init: Any, groups: Any = None
+    ) -> Fit:
         n, p = len(x), x.size // len(x)
         exact = init is None and self._room(n, p, weights is not None) >= 0
         large = n * self.k * (p + 2) >= _LARGE and jax.default_backend() == "cpu"

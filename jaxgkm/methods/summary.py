@@ -38,16 +38,17 @@ def _of_one(fit: "Fit") -> Iterator[str]:
         proof = ", proven optimal" if fit.proven else ""
         starts = f", reached by {fit.n_best} of the starts" if fit.n_best is not None else ""
         yield f"Objective: {fit.objective:.6g}{proof or starts}"
-    if fit.radius is not None:
-        count = "" if fit.labels is None else f" {np.sum(fit.labels < 0):,} of the rows,"
-        yield f"Trimmed:{count} beyond a distance of {fit.radius:.6g}"
+    yield from fit._remarks()
     for name, value in (fit.parameters or {}).items():
         yield f"{name}: {value}"
 
     centers = np.asarray(fit.centers)
-    rows = [["cluster", *([] if fit.labels is None else ["rows"]), "centre"]]
+    weights = getattr(fit, "weights", None) if len(centers) > 1 else None
+    heads = ["rows"] * (fit.labels is not None) + ["weight"] * (weights is not None)
+    rows = [["group" if fit.rule.names_groups else "cluster", *heads, "centre"]]
     for j, center in enumerate(centers[:_MOST_CENTERS]):
         size = [] if fit.labels is None else [f"{np.sum(fit.labels == j):,}"]
+        size += [] if weights is None else [f"{weights[j]:.4f}"]
         more = ", …" if len(center) > _MOST_COORDINATES else ""
         rows.append(
             [str(j), *size, ", ".join(f"{t:.6g}" for t in center[:_MOST_COORDINATES]) + more]

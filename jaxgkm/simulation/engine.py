@@ -1,7 +1,6 @@
 """The compiled step of a study: draw a chunk of samples, fit every method, and score it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxgkm._numerics.checks import point_shape
 from jaxgkm._numerics.fusion import materialized, outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, prepared
+from jaxgkm._numerics.sorting import take_rows
 from jaxgkm._numerics.staging import Staged
 from jaxgkm._numerics.status import nan_where
 from jaxgkm.distributions import Distribution, Sample
@@ -23,7 +23,8 @@ from jaxgkm.distributions.measure import Measure
 from jaxgkm.error_rates import Match, best_groups, error_of_cells, groups_in_order, misclassified
 from jaxgkm.methods.base import Fit, Solver
 from jaxgkm.methods.batch import Batch
-from jaxgkm.rules import Labeller, NearestCenter, midpoints
+from jaxgkm.methods.discriminant import DiscriminantFit
+from jaxgkm.rules import Discriminant, NearestCenter, midpoints
 from jaxgkm.simulation.scenario import Scenario, Source
 
 Statistic = Callable[[Fit, Sample], Array]
@@ -85,7 +86,7 @@ def _stage(statistic: Statistic, name: str, solver: Solver, F: Distribution, n: 
 
 @partial(jax.jit, static_argnums=2)
 def _blank(solver: Solver, x: Array, n_groups: int) -> tuple[Fit, Sample]:
-    fit = solver.fit_sample(x, None, jax.random.key(0), None)
+    fit = solver.fit_sample(x, None, jax.random.key(0), None, jnp.zeros(len(x), np.int32))
     return fit, Sample(x, groups=fit.labels, n_groups=n_groups)
 
 
@@ -125,10 +126,13 @@ def _step(
     def run(chunk: Array, results: Array) -> Array:
         replicates = first + chunk * size + jnp.arange(size, dtype=np.uint32)
         x, places = _draw(plan, keys, replicates, design.dtype)
-        batch, scores = Batch(x), []
+        batch, scores = Batch(x, None, take_rows(plan.groups.astype(np.int32), places)), []
         for solver, own in zip(solvers, statistics, strict=True):
             fit = solver.fit_batch(batch, keys[2])
-            training = _training_errors(fit, x, places, len(plan.groups), design.match)
+            if isinstance(fit, DiscriminantFit):
+                training = (fit.labels != batch.groups).mean(axis=1, dtype=np.float64)
+            else:
+                training = _training_errors(fit, x, places, len(plan.groups), design.match)
             test = _test_errors(fit, replicates, plan, source.test, design.match)
             values = jnp.stack([training, test, *_users(own, fit, x, places, plan)])
             scores.append(nan_where(~fit.converged[None], values))
@@ -164,8 +168,8 @@ def _training_errors(fit: Fit, x: Array, places: Array, groups: int, match: Matc
     n, k = x.shape[1], fit.centers.shape[1]
     if fit.radius is not None:
         # A trimmed row is scored by the cluster that it would join.
-        wide = fit.centers.astype(np.float64), x.reshape(len(x), n, -1).astype(np.float64)
-        labels = lax.map(lambda pair: Labeller.of(pair[0])(pair[1]), wide)
+        wide = prepared((fit.rule, x.reshape(len(x), n, -1)))
+        labels = lax.map(lambda pair: pair[0]._labels(pair[1]), wide)
     # Floats are summed faster than integers, and float32 counts exactly up to 2²⁴.
     counter = np.float32 if n <= 2**24 else np.float64
     if match == "order":
@@ -183,23 +187,25 @@ def _test_errors(
         masses = jnp.stack([group.between(midpoints(centers[:, 0])) for group in plan.test])
         return misclassified(masses, plan.test_groups)
 
-    def in_general(case: tuple[Array, Array]) -> Array:
+    def in_general(case: tuple[Fit, Array]) -> Array:
         # Any error of quasi-Monte Carlo differs between replicates, and so is in the study's.
-        rule = NearestCenter(case[0] + plan.origin.reshape(1, -1))
+        rule = case[0]._shifted(plan.origin.ravel()).rule
         return error_of_cells(rule, test, match, lambda: case[1].astype(np.int32), accuracy)
 
-    centers, accuracy = fit.centers.astype(np.float64), _ACCURACY if test.dimension > 2 else None
-    if plan.test is not None:
-        return jax.vmap(in_order)(centers)
-    closed_form = centers.shape[1] <= 2 or centers.shape[2] == 1
+    fit, (k, p) = prepared(fit), fit.centers.shape[1:]
+    nearest = isinstance(fit.rule, NearestCenter)
+    if plan.test is not None and nearest:
+        return jax.vmap(in_order)(fit.centers)
+    accuracy = None if nearest and p <= 2 else _ACCURACY
+    closed_form = p == 1 or (k <= 2 and isinstance(fit.rule, NearestCenter | Discriminant))
     return (jax.vmap(in_general) if closed_form else partial(lax.map, in_general))(
-        (centers, replicates)
+        (fit, replicates)
     )
 
 
 def _users(statistics: list[Staged], fit: Fit, x: Array, places: Array, plan: _Plan) -> list[Array]:
     def one(fit: Fit, x: Array, places: Array) -> list[Array]:
-        fit = replace(fit, centers=fit.centers + plan.origin.reshape(1, -1))
+        fit = fit._shifted(plan.origin.ravel())
         sample = Sample(
             x + plan.origin[None], groups=plan.groups[places], n_groups=len(plan.groups)
         )

@@ -148,9 +148,13 @@ def _prepare(
 ) -> tuple[Callable[[range], np.ndarray], engine.Design]:
     p = scenario.F.dimension
     require_room(f"a study of n = {n:,} and p = {p}", batching.CORES * (size or 1), n, 24 * p)
-    match, solvers = as_match(match, p), [method._solver(n, p) for method in methods]
+    match, solvers = (
+        as_match(match, p),
+        [m._solver(n, p, None, scenario.F.n_groups) for m in methods],
+    )
     for method, model in product(methods, (scenario.F, scenario.test)) if match == "order" else ():
-        require_orderable(model, method.k)
+        if not method.supervised:
+            require_orderable(model, method.k)
     own = min(solver.chunk_size(n, p) for solver in solvers)
     # A call of several chunks spreads its cost, but one of searches is long enough as it is.
     chunks = _MOST_CHUNKS if own >= batching.chunk_size(n) else 1

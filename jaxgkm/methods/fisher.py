@@ -1,0 +1,139 @@
+"""Fisher's linear discriminant rule, classical and robust."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.batching import chunk_size
+from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.matrices import inner, is_flat, whitening_of
+from jaxgkm._numerics.precision import prepared
+from jaxgkm._numerics.status import Status, failed, first_status
+from jaxgkm.methods.base import Fit, Solver
+from jaxgkm.methods.batch import Batch
+from jaxgkm.methods.discriminant import (
+    DiscriminantFit,
+    Supervised,
+    any_too_far,
+    discriminant_fit,
+    input_status,
+    memberships,
+)
+from jaxgkm.methods.gaussian.fit import in_data_units
+from jaxgkm.methods.gaussian.sheets import Units
+from jaxgkm.methods.gaussian.solver import Mass
+from jaxgkm.methods.mcd import MCD, MCDSolver, moments
+from jaxgkm.rules import Discriminant
+
+
+class FisherLDA(Supervised):
+    """The Bayes rule for normal groups with one covariance, which is pooled from the groups' own.
+
+    Args:
+        priors: One for each group, with a sum of 1; by default the groups' shares of the rows.
+        estimator: An `MCD`, which is fitted to each group for the robust rule (Croux, Filzmoser and
+            Joossens, 2008). By default, the means and the pooled covariance with divisor n − k.
+
+    >>> from jaxgkm import Sample, fit
+    >>> fit(FisherLDA(), Sample([0, 2, 4, 6], groups=[0, 0, 1, 1])).predict([2.9, 3.1])
+    array([0, 1], dtype=int32)
+    """
+
+    priors: Float[ArrayLike, " k"] | None
+    estimator: MCD | None
+
+    def __init__(self, priors: Any = None, estimator: MCD | None = None) -> None:
+        if priors is not None:
+            priors = checks.finite("priors", checks.as_real("priors", priors))
+            priors = checks.require("priors", priors, lambda prior: prior > 0, "positive")
+            checks.require("the sum of the priors", priors.sum(), lambda s: abs(s - 1) < 1e-6, "1")
+        if not isinstance(estimator, MCD | None):
+            raise ValueError(f"estimator must be None or an MCD, such as MCD(), not {estimator!r}")
+        self.priors, self.estimator = priors, estimator
+
+    def _solver(self, n: int, p: int, weights: Any = None, n_groups: int = 1) -> "FisherSolver":
+        self._require_groups(n_groups)
+        if self.priors is not None and np.shape(self.priors) != (n_groups,):
+            raise ValueError(
+                f"priors must have one entry for each of the {n_groups} groups, but has shape"
+                f" {np.shape(self.priors)}"
+            )
+        fewest = n_groups * (p + 1) if self.estimator else n_groups + p
+        if n < fewest:
+            raise ValueError(
+                f"too few rows for the dimension: {n_groups} groups with p = {p} need at least"
+                f" {fewest}, but n is {n}"
+            )
+        robust = self.estimator and self.estimator._solver(n, p, weights)
+        return prepared(FisherSolver(self.priors, robust, n_groups))
+
+
+class FisherSolver(Solver):
+    priors: Float[ArrayLike, " k"] | None
+    robust: MCDSolver | None
+    k: int = eqx.field(static=True)
+
+    def chunk_size(self, n: int, p: int) -> int:
+        return self.robust.chunk_size(n, p) if self.robust else chunk_size(n * p, 2**15)
+
+    def fit_batch(self, batch: Batch, key: PRNGKeyArray, init: Any = None) -> Fit:
+        def of_group(group: Array) -> tuple[Array, Array, Array]:
+            assert self.robust is not None
+            fit = self.robust.fit_batch(batch, key, members=batch.groups == group)
+            return fit.centers[:, 0], fit.covariances[:, 0], fit.status
+
+        robust = self.robust and lax.map(of_group, jnp.arange(self.k, dtype=np.int32))
+        one = jax.vmap(partial(self._fit, batch.x.dtype), (0, 0, 0, 1))
+        return one(batch.rows, batch.weights, batch.groups, robust)
+
+    def _fit(
+        self, dtype: np.dtype, x: Array, weights: Any, groups: Array, robust: Any
+    ) -> DiscriminantFit:
+        mass = Mass.of(weights, len(x))
+        masses = materialized(memberships(groups, mass.weights, self.k))
+        sizes = masses.sum(axis=1)
+        if robust is None:
+            units = Units.of(*lax.stop_gradient((x, mass.weights)), by_column=True)
+            columns = materialized(units.applied(x).T)
+            means, scatters = lax.map(lambda own: moments(columns, own, units.middle), masses)
+            pooled = (sizes[:, None, None] * scatters).sum(axis=0, keepdims=True)
+            pooled /= mass.total - self.k * mass.lightest
+            centers, covariance, in_range = in_data_units(units, means, pooled, dtype)
+            flat = is_flat(*lax.stop_gradient((pooled, jnp.abs(means).max(axis=0, keepdims=True))))
+            status = first_status(
+                (any_too_far(units, columns, mass.weights), Status.OUT_OF_RANGE),
+                ((masses > 0).sum() < self.k + x.shape[1], Status.TOO_FEW_ROWS),
+                (flat[0], Status.HYPERPLANE),
+                (~in_range, Status.OUT_OF_RANGE),
+            )
+        else:
+            centers, covariances, statuses = robust
+            covariance = ((sizes / mass.total)[:, None, None] * covariances).sum(
+                axis=0, keepdims=True
+            )
+            status = statuses.max()
+
+        priors = sizes / mass.total if self.priors is None else self.priors
+        whitening, log_det = whitening_of(covariance)
+        coefficients = inner(inner(centers - centers[:1], whitening[0]), whitening[0].T)
+        middles = centers / 2 + centers[:1] / 2
+        intercepts = jnp.log(priors / priors[0]) - (coefficients * middles).sum(axis=1)
+        given = input_status(x, weights, groups, self.k)
+        return discriminant_fit(
+            x,
+            Discriminant._unchecked(*materialized((coefficients, intercepts))),
+            first_status(
+                (failed(given), given), (jnp.isnan(priors).any(), Status.NOT_FINITE), (True, status)
+            ),
+            centers=centers,
+            objective=log_det[0],
+            weights=jnp.asarray(priors),
+            covariances=covariance.repeat(self.k, axis=0),
+        )

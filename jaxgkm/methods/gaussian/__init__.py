@@ -1,0 +1,1 @@
+"""Trimmed fits of k normal densities to data: the engine of `TClust` and `MCD`."""
