@@ -99,7 +99,9 @@ def grids():
 
     curves = "likelihood_curves(x, restr_factor=50).log_likelihood", "ctlcurves(x)$obj"
     criteria = 'information_criteria(x).values["CLACLA"] / -2', "tclustIC(x)$CLACLA / -2"
-    return all([run("curves", 2, *curves), run("curves", 7, *curves), run("criteria", 2, *criteria)])
+    return all(
+        [run("curves", 2, *curves), run("curves", 7, *curves), run("criteria", 2, *criteria)]
+    )
 
 
 def log_likelihood(log_det, h):

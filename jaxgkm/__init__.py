@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from jaxgkm import analytic, penalties, rules
+from jaxgkm import analytic, penalties, rules, selection
 from jaxgkm._numerics.status import Status
 from jaxgkm.distributions import (
     Cells,
@@ -70,6 +70,7 @@ __all__ = [
     "objective",
     "penalties",
     "rules",
+    "selection",
     "simulate",
 ]
 

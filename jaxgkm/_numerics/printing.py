@@ -1,8 +1,9 @@
-"""Modules that print their numbers, and tables."""
+"""Modules that print their numbers, tables, and progress bars."""
 
 from collections.abc import Iterable
 
 import equinox as eqx
+from tqdm.auto import tqdm
 
 
 class Printable(eqx.Module):
@@ -10,6 +11,11 @@ class Printable(eqx.Module):
 
     def __repr__(self) -> str:
         return eqx.tree_pformat(self, short_arrays=False)
+
+
+def progress_bar(total: int, unit: str, wanted: bool | None) -> tqdm:
+    """If it is neither wanted nor unwanted, it appears after five seconds."""
+    return tqdm(total=total, unit=f" {unit}", disable=wanted is False, delay=0 if wanted else 5)
 
 
 def table(rows: Iterable[list[str]]) -> list[str]:

@@ -49,7 +49,7 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
     """
     require_method("method", method)
     if isinstance(data, Sample) or not isinstance(data, Distribution):
-        _require_room_for("data", data.x if isinstance(data, Sample) else data, axes=1)
+        require_room_for("data", data.x if isinstance(data, Sample) else data, axes=1)
     F = as_distribution("data", data)
     centers, shapes = _unpacked(method, init)
     if centers is not None:
@@ -59,7 +59,9 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
         return method._fit_distribution(F, None if key is None else checks.as_key(key), init)
     groups = _groups_of(method, F) if method.supervised else None
     solver = method._solver(len(F.x), F.dimension, F.weights, F.n_groups)
-    result = run_now(type(solver).fit_sample, solver, F.x, F.weights, _as_key(key), init, groups)
+    result = run_now(
+        type(solver).fit_sample, solver, F.x, F.weights, key_or_default(key), init, groups
+    )
     report(result.status, "fit")
     return result
 
@@ -87,7 +89,7 @@ def fit_batch(
         n_groups: As for `Sample`.
     """
     require_method("method", method)
-    _require_room_for("x", x, axes=2)
+    require_room_for("x", x, axes=2)
     x = checks.as_points("x", x, axes=2)
     (replicates, n), p = x.shape[:2], x[0, 0].size
     init, shapes = _unpacked(method, init)
@@ -108,7 +110,11 @@ def fit_batch(
     groups = groups if method.supervised else None
     size = min(solver.chunk_size(n, p), 1 << (replicates - 1).bit_length())
     result = map_chunks(
-        _fit_samples, (solver, _as_key(key)), (x, weights, groups, init), size, of_samples=True
+        _fit_samples,
+        (solver, key_or_default(key)),
+        (x, weights, groups, init),
+        size,
+        of_samples=True,
     )
     report_batch(result.status)
     return result
@@ -127,7 +133,7 @@ def objective(method: Method, centers: Any, F: Distribution | Any) -> Float[Arra
     return method._objective(_as_centers("centers", centers, method, F), F)
 
 
-def _as_key(key: Any) -> PRNGKeyArray:
+def key_or_default(key: Any) -> PRNGKeyArray:
     if key is not None:
         return checks.as_key(key)
     with eager_float64():
@@ -178,7 +184,7 @@ def _as_centers(name: str, centers: Any, method: Method, F: Distribution) -> Any
     return centers
 
 
-def _require_room_for(name: str, data: Any, axes: int) -> None:
+def require_room_for(name: str, data: Any, axes: int) -> None:
     """Refuse samples that are too large, before anything reads them."""
     shape = getattr(data, "shape", ())
     if len(shape) >= axes:

@@ -82,6 +82,15 @@ class Pool(NamedTuple):
         minima = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape)), minimum)
         return Pool(minima, jnp.zeros(size, np.int32), jnp.zeros(size, bool))
 
+    @staticmethod
+    def of(minima: Minimum, size: int) -> "Pool":
+        """Of stacked minima, and empty places."""
+        count = len(minima.objective)
+        empty = Pool.empty(jax.tree.map(lambda a: a[0], minima.theta), size)
+        return empty._replace(
+            minima=jax.tree.map(lambda a, b: a.at[:count].set(b), empty.minima, minima)
+        )
+
     def reopened(self, count: Any) -> "Pool":
         """Its best few, for another search to resume in order and before any of its own starts."""
         values = self.minima.objective

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import each_sample
 from jaxgkm._numerics.derivatives import up_to_order
-from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.fusion import in_one_kernel
 from jaxgkm._numerics.matrices import diagonal, flatness, is_flat, rounding_variance
 from jaxgkm._numerics.precision import concrete, prepared
 from jaxgkm._numerics.sorting import ascending, lexical_order
@@ -159,7 +159,9 @@ class TClustSolver(Solver):
             (solver, draws), (x, weights, init) = shared, sample
             start = (draws, None) if draws else init if isinstance(init, tuple) else (init,)
             found, outcome = solver.search(x, weights, start, batch.x.dtype)
-            return solver.labelled(x, weights, found, outcome, ordered=not draws)
+            return in_one_kernel(
+                lambda: solver.labelled(x, weights, found, outcome, ordered=not draws)
+            )
 
         return each_sample(one, (solver, draws), (x, weights, lax.stop_gradient(init)))
 
@@ -167,9 +169,12 @@ class TClustSolver(Solver):
         return self.n_trimmed / mass.scale + self.alpha * mass.total
 
     def search(self, x: Array, weights: Any, start: Any, dtype: np.dtype) -> tuple[Found, Outcome]:
-        mass, model = Mass.of(weights, len(x)), self.searcher.model
-        trimmed = self.trimmed(mass)
-        found = self.searcher.solve(x, mass, trimmed, start)
+        mass = Mass.of(weights, len(x))
+        found = self.searcher.solve(x, mass, self.trimmed(mass), start)
+        return found, in_one_kernel(lambda: self._outcome(x, mass, found, dtype))
+
+    def _outcome(self, x: Array, mass: Mass, found: Found, dtype: np.dtype) -> Outcome:
+        model, trimmed = self.searcher.model, self.trimmed(mass)
         solution, restriction = found.best.theta, model.restriction
         normals, moments = solution.normals, solution.normals.moments
         centers, covariances, in_range = in_data_units(
@@ -196,9 +201,16 @@ class TClustSolver(Solver):
         moved = jnp.abs(variances - free) > np.finfo(x.dtype).eps ** 0.5 * variances
         rule = Quadratic._unchecked(centers, covariances, normals.weights)
         restricted = (moved & ~empty[:, None]).any()
-        return found, materialized(
-            Outcome(rule, status, restricted, restriction.ratio(free, shares))
+        return Outcome(rule, status, restricted, restriction.ratio(free, shares))
+
+    def kept(self, rows: Rows, mass: Mass) -> tuple[Array, Array, Array]:
+        """As `trim` does, by the rows' costs."""
+        # Keys need costs that are not negative.
+        floor = rows.offsets.min() - 2 * np.log(self.searcher.model.room).item()
+        kept, gone, edge = trim(
+            jnp.maximum(rows.costs - floor, 0), mass.weights, self.trimmed(mass)
         )
+        return kept, gone, edge + floor
 
     def labelled(
         self, x: Array, weights: Any, found: Found, outcome: Outcome, ordered: bool = False
@@ -211,21 +223,17 @@ class TClustSolver(Solver):
                 rule.centers[order], rule.covariances[order], rule.weights[order]
             )
         rows = Rows.of(rule, x, model.mixture)
-        # Keys need costs that are not negative.
-        floor = rows.offsets.min() - 2 * np.log(model.room).item()
-        kept, gone, edge = trim(
-            jnp.maximum(rows.costs - floor, 0), mass.weights, self.trimmed(mass)
-        )
+        kept, gone, edge = self.kept(rows, mass)
         objective = -jnp.where(kept > 0, kept * rows.costs, 0).sum() / kept.sum() / 2
         numbers = {
             "centers": rule.centers,
             "objective": objective,
-            "radius": root(jnp.maximum(edge + floor - rows.offsets, 0)),
+            "radius": root(jnp.maximum(edge - rows.offsets, 0)),
             "weights": rule.weights,
             "covariances": rule.covariances,
             "posteriors": rows.posteriors,
             "mahalanobis": rows.mahalanobis,
-            "threshold": -(edge + floor) / 2,
+            "threshold": -edge / 2,
             "unrestricted_factor": outcome.unrestricted_factor,
         }
         bad = failed(outcome.status)

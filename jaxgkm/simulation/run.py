@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from jaxgkm._numerics import batching, checks
 from jaxgkm._numerics.precision import eager_float64, is_traced
+from jaxgkm._numerics.printing import progress_bar
 from jaxgkm.error_rates import Match, as_match, require_orderable
 from jaxgkm.methods.base import Method, require_method
 from jaxgkm.methods.fitting import require_room
@@ -74,12 +75,7 @@ def simulate(
     means = [Moments(shape) for _ in scenarios]
     differences = [Moments((len(first), len(names))) for _ in scenarios]
 
-    bar = tqdm(
-        total=len(scenarios) * replicates,
-        unit=" replicates",
-        disable=progress is False,
-        delay=0 if progress else 5,
-    )
+    bar = progress_bar(len(scenarios) * replicates, "replicates", progress)
     with eager_float64(), bar:
         key = checks.as_key(key)
         # Preparing them all first finds a bad scenario before any time is spent.

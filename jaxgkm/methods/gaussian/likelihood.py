@@ -85,7 +85,7 @@ class Scratch(NamedTuple):
     """What a pass knows of each row."""
 
     keys: Int[Array, "tiles size"]  # its cost, tagged with its cluster
-    posteriors: Float[Array, "tiles k size"] | None
+    roots: Float[Array, "tiles k size"] | None  # for a mixture, of its posteriors
     edge: Int[Array, ""]  # the key at which trimming starts
 
 
@@ -108,17 +108,15 @@ class Likelihood(NamedTuple):
 
     def scratch(self, edge: Int[Array, ""]) -> Scratch:
         (tiles, size), dtype = self.sheets.weights.shape, self.sheets.x.dtype
-        posteriors = (
-            jnp.zeros((tiles, self.model.room, size), dtype) if self.model.mixture else None
-        )
-        return Scratch(jnp.zeros((tiles, size), edge.dtype), posteriors, edge)
+        roots = jnp.zeros((tiles, self.model.room, size), dtype) if self.model.mixture else None
+        return Scratch(jnp.zeros((tiles, size), edge.dtype), roots, edge)
 
     def examine(self, normals: Normals, scratch: Scratch) -> tuple[Array, Moments, Scratch]:
         """The mean cost of the rows that are kept, less p log 2π; and their moments."""
         # Keys need costs that are not negative.
         least = normals.offsets.min() - (2 * np.log(self.model.room) if self.model.mixture else 0)
         offsets = materialized(normals.offsets - least)
-        keys, posteriors = lax.fori_loop(
+        keys, roots = lax.fori_loop(
             *self.span, lambda i, done: self._assign(normals, offsets, i, *done), scratch[:2]
         )
         guess = jnp.where(self.trimmed > 0, scratch.edge, np.iinfo(keys.dtype).max)
@@ -129,7 +127,7 @@ class Likelihood(NamedTuple):
         )
         # Rows that tie at the edge each keep the same share.
         share = materialized(jnp.where(spare > 0, 1 - spare / tied, 1))
-        scratch = Scratch(keys, posteriors, edge)
+        scratch = Scratch(keys, roots, edge)
         cost, sums = self._sums(normals.moments.means, scratch, share)
         masses = sums[:, -1, -1]
         means = materialized(sums / jnp.where(masses > 0, masses, 1)[:, None, None])
@@ -139,7 +137,7 @@ class Likelihood(NamedTuple):
         return cost / masses.sum() + least, materialized(moments), scratch
 
     def _assign(
-        self, normals: Normals, offsets: Array, i: Array, keys: Array, posteriors: Array | None
+        self, normals: Normals, offsets: Array, i: Array, keys: Array, roots: Array | None
     ) -> tuple[Array, Array | None]:
         x, room = materialized(entry(self.sheets.x, i)), self.model.room
         lower = type(self.model.restriction) is Restriction
@@ -150,7 +148,7 @@ class Likelihood(NamedTuple):
             )
             return whitened_squares(x[:-1], *own, lower) + entry(offsets, j)
 
-        if posteriors is None:
+        if roots is None:
             last = jnp.full(x.shape[1], np.iinfo(keys.dtype).max, keys.dtype)
             best = self._each_cluster(
                 lambda j, best: jnp.minimum(best, tagged(cost(j), j, room)), last
@@ -159,11 +157,11 @@ class Likelihood(NamedTuple):
             costs = jnp.full((room, x.shape[1]), np.inf, x.dtype)
             costs = self._each_cluster(lambda j, costs: _put(costs, cost(j), j), costs)
             lowest = materialized(_folded(jnp.minimum, costs))
-            odds = materialized(jnp.exp((lowest[None] - costs) / 2))
-            whole = materialized(_folded(jnp.add, odds))
+            odds = materialized(jnp.exp((lowest[None] - costs) / 4))
+            whole = materialized(_folded(jnp.add, odds**2))
             best = as_keys(jnp.maximum(lowest - 2 * jnp.log(whole), 0))
-            posteriors = _put(posteriors, odds * materialized(1 / whole)[None], i)
-        return _put(keys, jnp.where(entry(self.sheets.weights, i) > 0, best, 0), i), posteriors
+            roots = _put(roots, odds * materialized(1 / jnp.sqrt(whole))[None], i)
+        return _put(keys, jnp.where(entry(self.sheets.weights, i) > 0, best, 0), i), roots
 
     def _each_cluster(self, update: Any, start: Any) -> Any:
         if self.model.room == 1:
@@ -177,22 +175,23 @@ class Likelihood(NamedTuple):
         first, second = (index.astype(np.int32) for index in np.tril_indices(p + 1))
 
         def add_tile(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            x, keys = materialized(entry(self.sheets.x, i)), entry(scratch.keys, i)
+            x, keys = entry(self.sheets.x, i), entry(scratch.keys, i)
             kept = jnp.where(keys < scratch.edge, 1, jnp.where(keys == scratch.edge, share, 0))
             kept = materialized(kept * entry(self.sheets.weights, i))
 
+            roots = materialized(jnp.sqrt(kept))
+
             def add_cluster(j: Array, table: Array) -> Array:
-                if scratch.posteriors is None:
-                    weights = jnp.where(index_of(keys, room) == j, kept, 0)
+                if scratch.roots is None:
+                    own = jnp.where(index_of(keys, room) == j, roots, 0)
                 else:
-                    weights = kept * entry(entry(scratch.posteriors, i), j)
-                center = materialized(entry(centers, j))
-                pulls = materialized(weights[None] * (x - center[:, None]))
+                    own = roots * entry(entry(scratch.roots, i), j)
+                own, center = materialized((own, entry(centers, j)))
+                z = materialized(own[None] * (x - center[:, None]))
                 if p > SMALL:
-                    products = inner(pulls, x - center[:, None])[first, second]
+                    products = inner(z, z)[first, second]
                 else:
-                    gaps = take_rows(x, second) - take_rows(center, second)[:, None]
-                    products = (take_rows(pulls, first) * gaps).sum(axis=1)
+                    products = (take_rows(z, first) * take_rows(z, second)).sum(axis=1)
                 return _put(table, entry(table, j) + materialized(products), j)
 
             cost = (kept * as_values(jnp.minimum(keys, scratch.edge))).sum()

@@ -1,5 +1,6 @@
 """A sample as the search for normal densities holds it: rescaled, and cut into tiles."""
 
+from itertools import count
 from typing import Any, NamedTuple
 
 import jax
@@ -69,11 +70,11 @@ class Layout(NamedTuple):
     @staticmethod
     def of(n: int, p: int, subset: int) -> "Layout":
         """The subset, of about that many rows, is left out unless it is far smaller than n."""
-        most = 640 if p <= SMALL else 2048
+        most = 2400 // (p + 1) if p <= SMALL else 2048  # A tile stays in the L1 cache.
         most = most if jax.default_backend() == "cpu" else 16 * subset
         # Whole vectors, but no power of 2, whose columns would compete for lines of the cache.
-        size = 64 * -(-n // (64 * -(-n // most)))
-        size += 64 * (size % 512 == 0)
+        sizes = (32 * -(-n // (32 * tiles)) for tiles in count(-(-n // most)))
+        size = next(size for size in sizes if size % 512)
         drawn = max(1, round(subset / size))
         return Layout(size, drawn * (n > 2 * drawn * size), -(-n // size))
 

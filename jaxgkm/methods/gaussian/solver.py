@@ -80,9 +80,9 @@ class Searcher(eqx.Module):
     def of(model: Model, n: int, p: int, n_starts: Any, max_iter: Any, tol: Any) -> "Searcher":
         k, room = int(model.k), model.room
         layout = Layout.of(n, p, max(min(room, 2) * 1100, 20 * room * (p + 1)))
-        starts, patience = _effort(layout, p, k, n_starts)
-        most = _effort(layout, p, room, n_starts)
-        runs = Effort(max(starts, most[0]), 0, KEPT, 0, max(*patience, *most[1])).runs
+        starts, patience = _effort(model, k, layout, p, n_starts)
+        efforts = (_effort(model, j + 1, layout, p, n_starts) for j in range(room))
+        runs = max(Effort(first, 0, KEPT, 0, max(later)).runs for first, later in efforts)
         checks.require_memory(
             f"a search with k = {k:,}, p = {p:,} and {starts:,} starts",
             4 * runs * uniforms_per_run(room, p) + 64 * room * p**2 * (KEPT + 4) + 32 * n * room,
@@ -105,7 +105,7 @@ class Searcher(eqx.Module):
 
     def solve(self, x: Float[Array, "n p"], mass: Mass, trimmed: Array, start: Any) -> Found:
         """From `Draws`; those and a `Pool` of earlier results; or a user's `init`."""
-        units = Units.of(x, mass.weights, self.model.restriction.is_affine)
+        units = in_one_kernel(lambda: Units.of(x, mass.weights, self.model.restriction.is_affine))
         draws, pool = start if isinstance(start[0], Draws) else (None, None)
         layout = self.layout if draws else self.layout._replace(drawn=0)
         sheets = Sheets.of(units.applied(x), mass.weights, layout, draws and draws.rows)
@@ -148,17 +148,22 @@ class Searcher(eqx.Module):
         return lax.fori_loop(first, np.int32(3), stage, pool or Pool.empty(blank, KEPT))
 
 
-def _effort(layout: Layout, p: int, k: int, n_starts: int | None) -> tuple[int, tuple[int, int]]:
+def _effort(
+    model: Model, k: int, layout: Layout, p: int, n_starts: int | None
+) -> tuple[int, tuple[int, int]]:
     """The starts; and the variations that may fail in a row, on the subset and on the whole."""
     n = layout.size * layout.whole
     rows = layout.size * layout.drawn or n
+    dearness = (p + 2) / 5 * max(1, k / 3) ** 0.5 * (1 + model.mixture)
     # Small samples have more minima that nearly tie, and can afford to look for them.
-    scale = min(np.clip(max(6 / (p + 2), 1000 / rows), 0.45, 1.25), 2**24 / (rows * k**2 * p**2))
-    starts = n_starts or max(16, int(scale * (96 if k == 1 else 16 * k)))
+    scale = np.clip(max(1 / dearness, 900 / rows), 0.25, 1.25)
+    scale = min(scale, 2**25 / (rows * k**2 * (p + 2) ** 2))
+    starts = n_starts or max(16, int(scale * 16 * k if k > 1 else 96 * max(scale, 1)))
     patience = n_starts or max(16, int(scale * (16 + 32 * k)))
     if not layout.drawn:
         return starts, (0, patience)
-    return starts, (patience // 2, max(min(patience, 8), int(patience * min(0.5, 10**4 / n))))
+    share = min(0.5, 5000 * min(k, 3) / n)
+    return starts, (patience // 2, max(min(patience, 2 + 2 * k), int(patience * share)))
 
 
 def _moments(units: Units, centers: Array, weights: Any = None, covariances: Any = None) -> Moments:
