@@ -1,4 +1,4 @@
-"""Reproduce Tables 1 and 2 and Figures 1 to 5 of Ruwet and Haesbroeck, and the figure on σ."""
+"""Reproduce Tables 1 to 3 and Figures 1 to 5 of Ruwet and Haesbroeck, and the figure on σ."""
 
 import figures
 import tables

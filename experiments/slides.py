@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from closing import closing
 from opening import opening
 from options import parse, save_figures
 from slide_figures import FIGURES
@@ -9,7 +10,8 @@ from slide_figures import FIGURES
 
 def main(arguments=None):
     options = parse(arguments, __doc__, 0, "not used: one sample is drawn")
-    save_figures({"opening": partial(opening, options.seed), **FIGURES}, options.out)
+    samples = {draw.__name__: partial(draw, options.seed) for draw in (opening, closing)}
+    save_figures(samples | FIGURES, options.out)
 
 
 if __name__ == "__main__":

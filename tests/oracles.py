@@ -157,3 +157,23 @@ def lloyd(x, centers, steps, trimmed=0):
         rows, labels = x[kept], table[kept].argmin(axis=1)
         centers = np.stack([rows[labels == j].mean(axis=0) for j in range(len(centers))])
     return centers
+
+
+def consistency_factor(p, share):
+    return share / stats.chi2.cdf(stats.chi2.ppf(share, p), p + 2)
+
+
+def log_densities(fit, x):
+    """log w_j φ_j(x), with a column for each cluster."""
+    laws = map(stats.multivariate_normal, fit.centers, fit.covariances)
+    return np.log(fit.weights) + np.column_stack([law.logpdf(x) for law in laws])
+
+
+def meets_restriction(method, fit):
+    values, slack = np.linalg.eigvalsh(fit.covariances), 1 + 1e-9
+    if method.restriction == "eigen":
+        return values.max() <= method.restr_factor * values.min() * slack
+    volumes, shapes = values.prod(axis=1), values[:, -1] / values[:, 0]
+    return volumes.max() <= method.restr_factor * volumes.min() * slack and (
+        shapes.max() <= (method.shape_factor or np.inf) * slack
+    )

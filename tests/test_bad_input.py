@@ -11,6 +11,8 @@ import jaxgkm as gkm
 from jaxgkm import analytic, penalties
 
 F, PLANE, KEY = normals(), spherical(2), jax.random.key(0)
+ROWS, GROUPS = np.random.default_rng(0).normal(size=(30, 2)), np.arange(30) % 2
+LABELLED = gkm.Sample(ROWS, groups=GROUPS)
 
 
 def study(scenario, n=100, method=MEANS, **options):
@@ -139,9 +141,40 @@ INVALID = {
         gkm.Scenario(F), method=gkm.GeneralizedKMeans(3)
     ),
     "key must be": lambda: F.sample(0, 10),
+    "restr_factor must be at least 1": lambda: gkm.TClust(2, restr_factor=0.99),
+    "shape_factor must be at least 1": lambda: gkm.TClust(2, None, 2, "determinant", 0),
+    'needs restriction="determinant"': lambda: gkm.TClust(2, shape_factor=3),
+    "restriction must be 'eigen' or 'determinant'": lambda: gkm.TClust(2, restriction="deter"),
+    r"give alpha \(0.05\) or n_trimmed": lambda: gkm.TClust(2, 0.05, n_trimmed=3),
+    "too few rows: 2 of 30 are kept": lambda: gkm.fit(gkm.TClust(2, n_trimmed=28), ROWS),
+    "too few rows for the dimension: 4 are kept": lambda: gkm.fit(
+        gkm.TClust(2, restriction="determinant"), ROWS[:4]
+    ),
+    "lie on a hyperplane; drop": lambda: gkm.fit(
+        gkm.TClust(2, restriction="determinant"), ROWS[:, [0, 0]]
+    ),
+    r"keep must be in \[0.5, 1\]": lambda: gkm.MCD(keep=0.25),
+    "h is 31, but there are only 30": lambda: gkm.fit(gkm.MCD(31), ROWS),
+    "needs rows from two groups": lambda: gkm.fit(gkm.FisherLDA(), ROWS),
+    "group 1 has no rows": lambda: gkm.fit(gkm.Logistic(), gkm.Sample(ROWS, groups=2 * GROUPS)),
+    "group 0 has no rows": lambda: gkm.fit(gkm.FisherLDA(), gkm.Sample(ROWS, GROUPS, GROUPS)),
+    "a group for every row": lambda: gkm.fit(gkm.Logistic(), gkm.Sample(ROWS, None, GROUPS - 1)),
+    "sum of the priors must be 1": lambda: gkm.FisherLDA([0.5, 0.6]),
+    "each of the 2 groups": lambda: gkm.fit(gkm.FisherLDA([0.5, 0.3, 0.2]), LABELLED),
+    "estimator must be None or an MCD": lambda: gkm.FisherLDA(estimator="mcd"),
+    "Logistic takes no init": lambda: gkm.fit(gkm.Logistic(), LABELLED, init=ROWS[:2]),
+    "loss of its centres alone": lambda: gkm.objective(gkm.TClust(2), ROWS[:2], ROWS),
+    r"covariances\[1\] must be positive definite": lambda: gkm.rules.Quadratic([0, 1], [1, -1]),
+    "give alpha or n_trimmed": lambda: gkm.selection.likelihood_curves(ROWS, 2, 0, n_trimmed=1),
+    "criteria must be 'CLACLA'": lambda: gkm.selection.information_criteria(ROWS, criteria="BIC"),
+    "must be a TClust or": lambda: gkm.selection.alpha_path(gkm.MCD(), ROWS),
 }
 
-UNSUPPORTED = {"TClust is planned": lambda: gkm.TClust(2)}
+UNSUPPORTED = {
+    "arce is planned": lambda: gkm.arce,
+    "TClust can only be fitted to data": lambda: gkm.fit(gkm.TClust(2), F),
+    "has no derivatives": lambda: jax.grad(lambda x: gkm.fit(gkm.TClust(2), x).objective)(ROWS),
+}
 
 
 @pytest.mark.parametrize("message", INVALID)

@@ -4,17 +4,21 @@ import json
 import math
 import os
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+import oracles
 import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 
 import jaxgkm as gkm
 from jaxgkm.penalties import Absolute, Squared
 
 HARD = json.loads((Path(__file__).parent / "reference/hard_inputs.json").read_text())["cases"]
+NORMALS = [case for case in HARD if case["method"] in ("tclust", "mcd")]
 HARD = [case for case in HARD if case["method"] in ("kmeans", "kmedians", "trimmed_kmeans")]
 # The data is under the GPL, and so is not in this repository.
 PEER_DATA = Path(os.environ.get("JAXGKM_PEER_DATA", "unset"))
@@ -26,6 +30,11 @@ CAUSES = {
     "fewer_distinct_than_k": "fewer distinct values than k",
     "invalid_weights": "weights",
     "trim_alpha_invalid": "alpha must be|leaves fewer than k",
+    "tclust_unbounded": "concentrated on k points",
+    "tclust_invalid_bound": "restr_factor must be at least 1",
+    "mcd_singular_columns": "singular.*hyperplane",
+    "mcd_exact_fit": "singular.*hyperplane",
+    "mcd_p_exceeds_n": "too few rows for the dimension",
 }
 
 
@@ -72,16 +81,52 @@ def test_hard_inputs(case):
         assert float(fit.objective) == pytest.approx(total / mass, 1e-12)
 
 
-@pytest.mark.skipif(not PEER_DATA.is_dir(), reason="JAXGKM_PEER_DATA names no folder")
+@pytest.mark.parametrize("case", NORMALS, ids=lambda case: case["id"])
+def test_hard_inputs_for_tclust_and_mcd(case):
+    expect, x = case["expect"], np.reshape(case["X"], case["shape"])
+    method = gkm.TClust if case["method"] == "tclust" else partial(gkm.MCD, reweight=False)
+    if case["kind"] in CAUSES:
+        assert expect["outcome"] == "error"
+        with pytest.raises(ValueError, match=CAUSES[case["kind"]]):
+            gkm.fit(method(**case["params"]), x)
+        return
+    fit = gkm.fit(method(**case["params"]), x)
+    order = np.argsort(np.array(expect["centers"])[:, 0])
+    assert (abs(fit.centers[np.argsort(order)] - expect["centers"]) <= expect["centers_atol"]).all()
+    assert np.append(order, -1)[fit.labels].tolist() == expect["labels"]
+    h = np.sum(fit.labels >= 0)
+    if "loglik" in expect:
+        assert abs(fit.objective * h - expect["loglik"]) <= expect["loglik_atol"]
+    else:
+        factor = oracles.consistency_factor(x.shape[1], h / len(x))
+        assert_allclose(
+            fit.covariances[0] / factor, expect["covariance"], expect["covariance_rtol"]
+        )
+
+
+with_peer_data = pytest.mark.skipif(
+    not PEER_DATA.is_dir(), reason="JAXGKM_PEER_DATA names no folder"
+)
+
+
+def peer_cases(*kinds):
+    for case in json.loads((PEER_DATA.parent / "peer_fits.json").read_text())["cases"]:
+        if case["method"] in kinds:
+            frame = pd.read_csv(PEER_DATA / Path(case["data"]["file"]).name)
+            yield case, case["settings"], frame[case["data"]["columns"]]
+
+
+def trimmed_by_r(frame, alpha):
+    return len(frame) - math.floor(len(frame) * (1 - alpha))
+
+
+@with_peer_data
 def test_defaults_reach_the_best_known_fits_to_real_data():
     shares = {}
-    for case in json.loads((PEER_DATA.parent / "peer_fits.json").read_text())["cases"]:
-        kind, settings = case["method"], case["settings"]
-        if kind not in ("kmeans", "tkmeans", "pam", "exact_1d"):
-            continue
-        frame = pd.read_csv(PEER_DATA / Path(case["data"]["file"]).name)[case["data"]["columns"]]
+    for case, settings, frame in peer_cases("kmeans", "tkmeans", "pam", "exact_1d"):
+        kind = case["method"]
         penalty = Absolute() if kind == "pam" or settings.get("power") == 1 else Squared()
-        trimmed = len(frame) - math.floor(len(frame) * (1 - settings.get("alpha", 0)))
+        trimmed = trimmed_by_r(frame, settings.get("alpha", 0))
         method = gkm.GeneralizedKMeans(settings["k"], penalty, n_trimmed=trimmed)
         best = case["result"]["objective"] / (len(frame) if kind in ("kmeans", "exact_1d") else 1)
         fits = [gkm.fit(method, frame, jax.random.key(seed)) for seed in range(20)]
@@ -89,3 +134,71 @@ def test_defaults_reach_the_best_known_fits_to_real_data():
         assert fits[0].proven == (frame.shape[1] == 1)
     assert len(shares) == 23
     assert np.mean(list(shares.values())) >= 0.95, shares
+
+
+@with_peer_data
+def test_tclust_and_mcd_reach_the_best_known_fits_to_real_data():
+    shares, keys = {}, [jax.random.key(seed) for seed in range(20)]
+    for case, settings, frame in peer_cases("tclust"):
+        result, c, shape = case["result"], settings["restr.fact"], settings["cshape"]
+        method = gkm.TClust(
+            settings["k"],
+            restr_factor=c,
+            restriction="eigen" if settings["restr"] == "eigen" else "determinant",
+            shape_factor=shape if shape < 1e10 else None,
+            likelihood="mixture" if settings["opt"] == "MIXT" else "classification",
+            equal_weights=settings["equal.weights"],
+            n_trimmed=result["n_trimmed"],
+        )
+        gains = []
+        for fit in (gkm.fit(method, frame, key) for key in keys):
+            assert oracles.meets_restriction(method, fit)
+            value = fit.objective * (len(frame) - result["n_trimmed"])
+            gains.append((value - result["objective"]) / abs(result["objective"]))
+            recorded = result.get("discriminant_factors", {"underflow": True})
+            if abs(gains[-1]) < 1e-12 and not recorded["underflow"] and method.k > 1:
+                factors, doubtful = gkm.selection.discriminant_factors(fit, frame)
+                assert_allclose(factors, recorded["values"], 1e-6, 1e-8)
+                assert doubtful.sum() == recorded["n_doubtful"]
+                assert math.ceil(fit.unrestricted_factor) == result["unrestr_fact_reported"]
+        shares[case["id"]] = np.mean(np.array(gains) >= -1e-8)
+    for case, settings, frame in peer_cases("mcd"):
+        fits = [gkm.fit(gkm.MCD(keep=settings["alpha"]), frame, key) for key in keys]
+        subsets = [frame[fit.raw.labels == 0] for fit in fits]
+        assert {len(subset) for subset in subsets} == {settings["h"]}
+        values = np.array([np.linalg.slogdet(subset.cov())[1] for subset in subsets])
+        shares[case["id"]] = np.mean(values <= case["result"]["objective"] + 1e-8)
+    assert len(shares) == 32
+    assert np.mean(list(shares.values())) >= 0.95, shares
+
+
+@with_peer_data
+def test_curves_and_criteria_match_or_better_r_s():
+    ((case, settings, frame),) = peer_cases("ctlcurves")
+    counts = [trimmed_by_r(frame, alpha) for alpha in settings["alpha"]]
+    curves = gkm.selection.likelihood_curves(
+        frame, settings["k"], n_trimmed=counts, restr_factor=50
+    )
+    assert (curves.log_likelihood >= np.array(case["result"]["objective"]) - 1e-8).all()
+    assert_allclose(curves.log_likelihood[:2], case["result"]["objective"][:2], 1e-10)
+
+    ((case, settings, frame),) = peer_cases("tclustIC")
+    grid = frame, settings["k"], settings["restr.fact"]
+    criteria = gkm.selection.information_criteria(*grid, criteria="CLACLA", n_trimmed=9)
+    assert (criteria.values["CLACLA"] <= np.array(case["result"]["objective"]) + 1e-8).all()
+    assert_allclose(criteria.values["CLACLA"][:3], case["result"]["objective"][:3], 1e-10)
+
+
+@with_peer_data
+def test_fisher_s_rules_agree_with_r_s():
+    ((case, settings, frame),) = peer_cases("lda")
+    sample, result = gkm.Sample(frame, groups=np.array(settings["true_labels"]) - 1), case["result"]
+    fit = gkm.fit(gkm.FisherLDA(), sample)
+    assert (fit.labels + 1).tolist() == result["labels"]
+    assert_allclose(fit.covariances[0], result["pooled_covariance"], 1e-9)
+    assert_allclose(
+        fit.posteriors[: len(result["posterior_first_rows"])], result["posterior_first_rows"], 1e-7
+    )
+    robust = gkm.fit(gkm.FisherLDA(estimator=gkm.MCD()), sample)
+    recorded = [n for case, *_ in peer_cases("robust_lda") for n in case["defaults"]["n_wrong"]]
+    assert np.sum(robust.labels != sample.groups) <= max(recorded)

@@ -1,5 +1,6 @@
 import csv
 
+import closing
 import conjecture
 import opening
 import slide_figures
@@ -8,7 +9,11 @@ import slides
 
 def test_the_script_draws_every_figure(tmp_path):
     slides.main(["--out", str(tmp_path)])
-    assert {path.stem for path in tmp_path.glob("*.png")} == {"opening", *slide_figures.FIGURES}
+    assert {path.stem for path in tmp_path.glob("*.png")} == {
+        "opening",
+        "closing",
+        *slide_figures.FIGURES,
+    }
 
 
 def test_the_opening_shows_2_means_break_down_and_the_others_hold():
@@ -16,6 +21,11 @@ def test_the_opening_shows_2_means_break_down_and_the_others_hold():
     moves = [abs(a - b).max() for a, b in zip(clean, spoilt, strict=True)]
     assert moves[0] > 5
     assert max(moves[1:]) < 0.5
+
+
+def test_the_closing_shows_tclust_follow_the_shapes_that_trimmed_means_cut_across():
+    means, tclust = (error for _, error in closing.fits(closing.sample(0)).values())
+    assert tclust < 0.02 < 0.08 < means
 
 
 def test_the_conjecture_on_a_small_grid(tmp_path, capsys):

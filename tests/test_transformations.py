@@ -186,6 +186,8 @@ def test_lowers_for_a_gpu_without_calling_the_host():
         curve = gkm.influence(training_error(MEDOIDS), normals(prior), x[0], group=0)
         trimmed = [gkm.GeneralizedKMeans(3, penalty, 0.2) for penalty in (MEANS.penalty, jnp.log1p)]
         fits = [gkm.fit_batch(method, x) for method in (MEANS, *trimmed)]
+        robust = gkm.TClust(2), gkm.MCD(), gkm.FisherLDA(estimator=gkm.MCD()), gkm.Logistic()
+        fits += [gkm.fit_batch(method, x, groups=np.arange(9) % 2) for method in robust]
         return fits, curve, gkm.bayes_error(normals(prior))
 
     traced = jax.jit(everything).trace(jnp.ones((4, 9)), 0.3)
