@@ -47,7 +47,8 @@ def tclust():
         if "likelihood" in options:
             # R's own value counts the trimmed rows too.
             call = f"""{{f <- {call}, opt="MIXT"); d <- sapply(1:f$k, function(j) f$weights[j] *
-                exp(-mahalanobis(x, f$centers[, j], f$cov[, , j]) / 2) / sqrt(det(2 * pi * f$cov[, , j])))
+                exp(-mahalanobis(x, f$centers[, j], f$cov[, , j]) / 2) /
+                sqrt(det(2 * pi * f$cov[, , j])))
                 list(obj = sum(sort(log(rowSums(d)), TRUE)[1:{n * 9 // 10}]))}}$obj"""
         else:
             call += ")$obj"

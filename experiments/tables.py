@@ -3,6 +3,7 @@
 import csv
 import math
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import jax
@@ -61,8 +62,9 @@ def fill(cells, methods, replicates, seed):
 
 def as_text(cells):
     lines = []
-    for number, table in groupby(cells, lambda cell: cell["table"]):
-        table, (field, head) = list(table), ("model", "F") if number == "3" else ("pi1", "π1")
+    for number in TITLES:
+        table = [cell for cell in cells if cell["table"] == number]
+        field, head = ("model", "F") if number == "3" else ("pi1", "π1")
         columns = list(dict.fromkeys(cell["column"] for cell in table if cell["case"]))
         lines += [
             TITLES[number],
@@ -70,7 +72,7 @@ def as_text(cells):
             + "".join(f"{column.replace('TER Fisher', 'Fisher'):>17}" for column in columns),
             f"{head:4}{'case':>5}{'ε':>7}{'x':>6}" + f"{'paper    ours':>17}" * len(columns),
         ]
-        for (name, case), row in groupby(table, lambda cell: (cell[field], cell["case"])):
+        for (name, case), row in groupby(table, itemgetter(field, "case")):
             row = list(row)
             label = f"{case:>5}{float(row[0]['eps']):7.2f}{row[0]['x']:>6}" if case else "Bayes"
             pairs = "".join(f"{float(cell['printed']):9.4f}{cell['ours']:8.4f}" for cell in row)

@@ -363,7 +363,8 @@ class Quadratic(Scoring):
         """The squared Mahalanobis distances, and the cost at each centre."""
         (whitening, offsets), columns = self._whitened(), materialized(x.T.astype(working_dtype()))
         squares = jax.lax.map(
-            lambda own: whitened_squares(columns, *own, lower=True), (self.centers, whitening)
+            lambda own: whitened_squares(columns, own[0], own[1], lower=True),
+            (self.centers, whitening),
         )
         known = ~jnp.isnan(columns).any(axis=0, keepdims=True) & ~_has_nan(self)
         # A remote row overflows, even to NaN.

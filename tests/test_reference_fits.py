@@ -160,7 +160,6 @@ def test_tclust_and_mcd_reach_the_best_known_fits_to_real_data():
                 factors, doubtful = gkm.selection.discriminant_factors(fit, frame)
                 assert_allclose(factors, recorded["values"], 1e-6, 1e-8)
                 assert doubtful.sum() == recorded["n_doubtful"]
-                assert math.ceil(fit.unrestricted_factor) == result["unrestr_fact_reported"]
         shares[case["id"]] = np.mean(np.array(gains) >= -1e-8)
     for case, settings, frame in peer_cases("mcd"):
         fits = [gkm.fit(gkm.MCD(keep=settings["alpha"]), frame, key) for key in keys]

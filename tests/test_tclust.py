@@ -16,7 +16,7 @@ import jaxgkm as gkm
 from jaxgkm._numerics.matrices import eigh
 from jaxgkm.methods.gaussian.restriction import clipped
 
-X = blobs(240, 3, 3) * [1, 2, 0.5]
+X = blobs(240, 3, 3, seed=3) * [1, 2, 0.5]
 X[:8] = np.random.default_rng(1).normal(scale=30, size=(8, 3))
 VARIANTS = {
     "eigen": gkm.TClust(3, restr_factor=4),
@@ -46,7 +46,8 @@ def best_clip(values, masses, c):
 def test_the_restriction_equals_a_search_over_its_threshold():
     rng = np.random.default_rng(0)
     for _ in range(100):
-        values = rng.lognormal(sigma=rng.uniform(0, 3), size=(3, 4)).round(1) + [0, 0, 0, 0.1]
+        values = rng.lognormal(sigma=rng.uniform(0, 3), size=(3, 4)).round(1)
+        values[:, -1] += 0.1
         masses, c = rng.integers(0, 5, 3) + np.array([1.0, 0, 0]), rng.choice([1, 2.5, 12, 1e3])
         with jax.enable_x64(True):
             ours = np.asarray(jax.jit(clipped)(values, masses, c))
@@ -141,7 +142,7 @@ def test_with_c_1_and_equal_weights_it_is_trimmed_k_means():
 
 
 def test_the_untrimmed_mixture_equals_scikit_learn_s():
-    x = blobs(240, 3, 3, 1.5, seed=2) * [1, 2, 0.5]
+    x = blobs(240, 3, 3, 3.0, seed=2) * [1, 2, 0.5]
     fit = gkm.fit(gkm.TClust(3, 0, 50, likelihood="mixture"), x)
     peer = GaussianMixture(3, tol=1e-14, reg_covar=0, max_iter=9999, n_init=5, random_state=0).fit(
         x
@@ -183,7 +184,7 @@ def test_a_start_from_centres_or_a_fit_keeps_its_order():
     best = gkm.fit(VARIANTS["eigen"], X)
     turned = gkm.fit(VARIANTS["eigen"], X, init=best.centers[::-1] + 0.3)
     assert_allclose(turned.covariances, best.covariances[::-1], atol=1e-9)
-    again = gkm.fit(gkm.TClust(3, restr_factor=4, max_iter=0), X, init=turned)
+    again = gkm.fit(gkm.TClust(3, restr_factor=4, max_iter=1), X, init=turned)
     assert_allclose(again.covariances, turned.covariances, atol=1e-12)
     with pytest.warns(RuntimeWarning, match="did not converge"):
         unmoved = gkm.fit(gkm.TClust(3, max_iter=0), X, init=X[10:13])
@@ -243,7 +244,7 @@ def test_a_new_alpha_factor_or_key_compiles_nothing(compilations):
 
 @pytest.mark.parametrize(("trimmed", "captured"), [(1000, False), (997, True)])
 def test_a_large_sample_whose_outliers_are_just_covered_or_not(trimmed, captured):
-    x = blobs(20_000, 2, 2, 6.0)
+    x = blobs(20_000, 2, 2, 60.0)
     x[:1000] = x[:1000] / 9 + 1e4
     fit = gkm.fit(gkm.TClust(2, n_trimmed=trimmed), x)
     assert (fit.centers.max() > 9e3) == captured

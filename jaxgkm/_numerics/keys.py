@@ -66,7 +66,7 @@ def over_span(function: Callable, arrays: tuple, span: Any, merge: Callable, sta
     def add(i: Array, merged: Any) -> Any:
         return merge(merged, function(*(entry(a, i) for a in arrays)))
 
-    return lax.fori_loop(*span, add, start)
+    return lax.fori_loop(span[0], span[1], add, start)
 
 
 class Cut(NamedTuple):

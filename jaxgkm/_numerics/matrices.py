@@ -120,7 +120,7 @@ def eigh(
 
     `guess` is any orthogonal matrix, and `tol` the correlation that may be left.
     """
-    k, p, _ = matrices.shape
+    p = matrices.shape[1]
     if p > SMALL:
         # One at a time: LAPACK's batches wait for XLA's threads, and can deadlock with ours.
         values, vectors = lax.map(jnp.linalg.eigh, matrices)

@@ -134,6 +134,7 @@ def with_error(compute: Callable[[], PyTree], return_error: bool) -> PyTree:
         return value, error
     warn(
         "this integral has too many dimensions for a Gauss rule, so it was taken by quasi-Monte"
-        f" Carlo, with an error of up to about {_largest(error):.1g}; pass return_error=True to get that too"
+        f" Carlo, with an error of up to about {_largest(error):.1g}; pass return_error=True to"
+        " get that too"
     )
     return value

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics.fusion import as_one_kernel, materialized
 
@@ -105,7 +105,7 @@ def entry(array: Array, index: Any, axis: int = 0) -> Array:
     return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
 
 
-def take_rows(x: Float[Array, "n batch"], rows: Int[Array, " m"]) -> Float[Array, "m batch"]:
+def take_rows(x: Float[Array, "n batch"], rows: Int[ArrayLike, " m"]) -> Float[Array, "m batch"]:
     """x[rows], for rows known to be in range, which XLA then fuses without checks."""
     return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

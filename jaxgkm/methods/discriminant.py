@@ -54,7 +54,10 @@ class Supervised(Method):
     """A method for a `Sample` with groups."""
 
     supervised: ClassVar[bool] = True
-    k: ClassVar[int] = 0
+
+    @property
+    def k(self) -> int:
+        raise AttributeError(f"{type(self).__name__} takes k from the data's groups")
 
     def _require_groups(self, n_groups: int) -> None:
         if n_groups < 2:

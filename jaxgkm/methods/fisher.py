@@ -71,7 +71,7 @@ class FisherLDA(Supervised):
                 f"too few rows for the dimension: {n_groups} groups with p = {p} need at least"
                 f" {fewest}, but n is {n}"
             )
-        robust = self.estimator and self.estimator._solver(n, p, weights)
+        robust = self.estimator._solver(n, p, weights) if self.estimator else None
         return prepared(FisherSolver(self.priors, robust, n_groups))
 
 
@@ -94,7 +94,7 @@ class FisherSolver(Solver):
         return one(batch.rows, batch.weights, batch.groups, robust)
 
     def _fit(
-        self, dtype: np.dtype, x: Array, weights: Any, groups: Array, robust: Any
+        self, dtype: np.dtype, x: Array, weights: Any, groups: Any, robust: Any
     ) -> DiscriminantFit:
         mass = Mass.of(weights, len(x))
         masses = materialized(memberships(groups, mass.weights, self.k))
@@ -120,7 +120,7 @@ class FisherSolver(Solver):
             )
             status = statuses.max()
 
-        priors = sizes / mass.total if self.priors is None else self.priors
+        priors = sizes / mass.total if self.priors is None else jnp.asarray(self.priors)
         whitening, log_det = whitening_of(covariance)
         coefficients = inner(inner(centers - centers[:1], whitening[0]), whitening[0].T)
         middles = centers / 2 + centers[:1] / 2
@@ -134,6 +134,6 @@ class FisherSolver(Solver):
             ),
             centers=centers,
             objective=log_det[0],
-            weights=jnp.asarray(priors),
+            weights=priors,
             covariances=covariance.repeat(self.k, axis=0),
         )

@@ -144,7 +144,7 @@ class LogisticSolver(Solver):
         return chunk_size(n * p * self.k, 2**15)
 
     def fit_batch(self, batch: Batch, key: PRNGKeyArray, init: Any = None) -> Fit:
-        samples = batch.rows, batch.weights, batch.groups
+        samples: tuple[Any, Any, Any] = batch.rows, batch.weights, batch.groups
         units, designs = jax.vmap(self._design)(*samples)
         runs = each_sample(lambda _, d: in_one_kernel(_newton, d), None, lax.stop_gradient(designs))
         return jax.vmap(self._fit)(*samples, units, designs, runs)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -55,7 +55,7 @@ class MCD(Method):
     array([[2.5]])
     """
 
-    k: ClassVar[int] = 1
+    k: int = eqx.field(static=True, repr=False)
     h: int | None = eqx.field(static=True)
     keep: Float[ArrayLike, ""]
     reweight: bool = eqx.field(static=True)
@@ -70,6 +70,7 @@ class MCD(Method):
         n_starts: int | None = None,
         max_iter: int | None = None,
     ) -> None:
+        self.k = 1
         self.h = None if h is None else checks.as_count("h", h, 2)
         keep = checks.as_number("keep", keep)
         self.keep = checks.require("keep", keep, lambda q: (q >= 0.5) & (q <= 1), "in [0.5, 1]")

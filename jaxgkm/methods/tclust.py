@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import each_sample
@@ -29,8 +29,8 @@ from jaxgkm.rules import Quadratic
 
 
 class TClust(Method):
-    """The weights, centres and covariances that maximise Σ log w_j φ(x; t_j, S_j) over the rows that
-    are kept (García-Escudero, Gordaliza, Matrán and Mayo-Iscar, 2008).
+    """The weights, centres and covariances that maximise Σ log w_j φ(x; t_j, S_j) over the rows
+    that are kept (García-Escudero, Gordaliza, Matrán and Mayo-Iscar, 2008).
 
     Args:
         k: The number of clusters.
@@ -135,9 +135,9 @@ class Outcome(NamedTuple):
     """What a search found, short of labelling the rows. It is in the data's units."""
 
     rule: Quadratic
-    status: Int[Array, ""]
+    status: Any
     restricted: Bool[Array, ""]
-    unrestricted_factor: Float[Array, ""]
+    unrestricted_factor: Any
 
 
 class TClustSolver(Solver):
@@ -166,7 +166,7 @@ class TClustSolver(Solver):
         return each_sample(one, (solver, draws), (x, weights, lax.stop_gradient(init)))
 
     def trimmed(self, mass: Mass) -> Float[Array, ""]:
-        return self.n_trimmed / mass.scale + self.alpha * mass.total
+        return jnp.asarray(self.n_trimmed / mass.scale + self.alpha * mass.total)
 
     def search(self, x: Array, weights: Any, start: Any, dtype: np.dtype) -> tuple[Found, Outcome]:
         mass = Mass.of(weights, len(x))
@@ -187,7 +187,7 @@ class TClustSolver(Solver):
         if restriction.is_affine:
             flat |= free.min(axis=1) <= flatness(x.dtype) * free.max(axis=1)
         flat &= restriction.shape_bound > 1 / flatness(x.dtype)
-        finite = jnp.isfinite(x).all() & (trimmed < mass.total) & (restriction.factor >= 1)
+        finite = jnp.isfinite(x).all() & (trimmed < mass.total) & jnp.isfinite(variances).all()
         status = first_status(
             (~finite | ~(found.best.objective < np.inf), Status.NOT_FINITE),
             (found.units.too_far(solution.worst[None])[0], Status.OUT_OF_RANGE),

@@ -30,7 +30,8 @@ class Candidate(NamedTuple):
 
     def __repr__(self) -> str:
         low, high = self.stable
-        return f"k = {self.k}, c = {self.restr_factor:g}: {self.value:.2f}, stable for c from {low:g} to {high:g}"
+        place = f"k = {self.k}, c = {self.restr_factor:g}"
+        return f"<{place}: {self.value:.2f}, stable for c from {low:g} to {high:g}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,13 +62,16 @@ class Criteria:
         values = self.values[name]
         full = self._grids[_FITTED[name]].clusters == np.array(self.k)[:, None]
         counted = np.isfinite(values) & (full | ~full.any(axis=0, keepdims=True))
-        return sorted(map(tuple, np.argwhere(counted).tolist()), key=values.__getitem__)
+        return sorted(((i, j) for i, j in np.argwhere(counted).tolist()), key=values.__getitem__)
 
     def shortlist(
         self, criterion: str | None = None, size: int = 3, agreement: float = 0.7
     ) -> list[Candidate]:
-        """Up to `size` of the best fits whose partitions differ (Cerioli, García-Escudero, Mayo-Iscar
-        and Riani, 2018). Two are the same if their adjusted Rand index is at least `agreement`."""
+        """Up to `size` of the best fits whose partitions differ (Cerioli, García-Escudero,
+        Mayo-Iscar and Riani, 2018).
+
+        Two are the same if their adjusted Rand index is at least `agreement`.
+        """
         agreement = checks.probabilities("agreement", checks.as_number("agreement", agreement))
         distinct = self._distinct(self._named(criterion), agreement)
         return list(islice(distinct, checks.as_count("size", size, 1)))
@@ -138,7 +142,7 @@ def information_criteria(
         options: For `TClust`, such as `alpha`, with its defaults.
     """
     names = [criteria] if isinstance(criteria, str) else list(criteria)
-    for name in names or [None]:
+    for name in names or [""]:
         checks.one_of("each of the criteria", name, *_FITTED)
     if "likelihood" in options:
         raise ValueError('the criteria set the likelihood; give criteria="MIXMIX", say')

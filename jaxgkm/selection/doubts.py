@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.status import report
+from jaxgkm._numerics.status import failed, report
 from jaxgkm.methods import DiscriminantFit, Fit, GaussianFit
 from jaxgkm.selection.grid import as_sample
 
@@ -25,8 +25,8 @@ def discriminant_factors(fit: Fit, data: Any, threshold: float = 0.1) -> Doubts:
     D / largest D), and a trimmed one log(largest D / the least such value of a row that is kept).
 
     Args:
-        fit: By `TClust`, `MCD` or `GeneralizedKMeans`. The last is read as spherical normal clusters
-            with one variance.
+        fit: By `TClust`, `MCD` or `GeneralizedKMeans`. The last is read as spherical normal
+            clusters with one variance.
         data: What it was fitted to.
         threshold: A row is doubtful if those odds are higher.
 
@@ -35,11 +35,16 @@ def discriminant_factors(fit: Fit, data: Any, threshold: float = 0.1) -> Doubts:
     >>> discriminant_factors(fit(GeneralizedKMeans(2), x), x).doubtful.nonzero()
     (array([4]),)
     """
-    if not isinstance(fit, Fit) or isinstance(fit, DiscriminantFit) or np.ndim(fit.labels) != 1:
+    if (
+        not isinstance(fit, Fit)
+        or isinstance(fit, DiscriminantFit)
+        or fit.is_batch
+        or fit.labels is None
+    ):
         raise ValueError("fit must be one fit of a clustering method to data")
     threshold = checks.probabilities("threshold", checks.as_positive("threshold", threshold))
     sample, labels, (k, p) = as_sample(data), np.asarray(fit.labels), fit.centers.shape
-    if not fit.converged and np.isnan(fit.centers).any():
+    if failed(fit.status):
         report(fit.status, "score a failed fit")
     if len(sample.x) != len(labels):
         raise ValueError(f"data has {len(sample.x)} rows, but the fit has {len(labels)}")
@@ -47,11 +52,12 @@ def discriminant_factors(fit: Fit, data: Any, threshold: float = 0.1) -> Doubts:
     kept, x = weights > 0, sample.x.astype(float)
     shares = np.bincount(labels[kept], weights[kept], k)
 
+    logs: Any
     with np.errstate(divide="ignore", over="ignore"):
         if not isinstance(fit, GaussianFit):
-            distances = fit.distances(x)
+            distances = np.asarray(fit.distances(x))
             nearest = distances.min(axis=1)[kept]
-            unit = max(nearest.max(), np.finfo(float).tiny)
+            unit = nearest.max() or 1.0
             variance = np.average((nearest / unit) ** 2, weights=weights[kept]) / p or 1.0
             logs = np.log(shares) - (distances / unit) ** 2 / (2 * variance)
         elif fit.mixture:

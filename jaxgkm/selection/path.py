@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 from tqdm.auto import tqdm
@@ -81,7 +82,7 @@ def alpha_path(
         both = (labels[-1] >= 0) & (following.labels >= 0) & (weights > 0)
         old, new = labels[-1][both], following.labels[both]
         overlaps = np.bincount(old * k + new, weights[both] / weights.max(), k * k)
-        names = np.asarray(best_groups(overlaps.reshape(k, k).astype(np.float32)))
+        names = np.asarray(best_groups(jnp.asarray(overlaps.reshape(k, k), np.float32)))
         centers.append(following.centers[np.argsort(names)])
         labels.append(np.append(names, np.int32(-1))[following.labels])
         agreement.append(adjusted_rand_index(old, new, weights[both]) if both.any() else np.nan)

@@ -130,7 +130,7 @@ def _step(
         for solver, own in zip(solvers, statistics, strict=True):
             fit = solver.fit_batch(batch, keys[2])
             if isinstance(fit, DiscriminantFit):
-                training = (fit.labels != batch.groups).mean(axis=1, dtype=np.float64)
+                training = jnp.mean(fit.labels != batch.groups, axis=1, dtype=np.float64)
             else:
                 training = _training_errors(fit, x, places, len(plan.groups), design.match)
             test = _test_errors(fit, replicates, plan, source.test, design.match)

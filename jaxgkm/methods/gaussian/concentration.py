@@ -88,8 +88,10 @@ def concentrate(likelihood: Likelihood, start: Solution, limits: Limits, stretch
             rate = jnp.where(accepted & (steps > 0) & (size < _CALM), aim, rate)
         hopeless = accepted & (steps > 1) & (cost - limits.bar > _HOPE * gain)
         going = ~converged & ~hopeless & (steps < limits.steps) & (accepted | (run.rate > 1))
-        point = jax.tree.map(partial(jnp.where, accepted), (normals, cost, update), run[:3])
-        return _Run(*point, rate, scratch, steps, converged, going)
+        normals, cost, update = jax.tree.map(
+            partial(jnp.where, accepted), (normals, cost, update), run[:3]
+        )
+        return _Run(normals, cost, update, rate, scratch, steps, converged, going)
 
     normals, scratch = start.normals, likelihood.scratch(start.edge)
     one, no = jnp.ones(()), jnp.array(False)

@@ -31,8 +31,8 @@ class GaussianFit(Fit):
         threshold: The log of w_j φ_j(x), or for a mixture of its sum, below which x is trimmed.
         radius: For each cluster, the distance at which its own w_j φ_j falls to that threshold.
         restricted: For `TClust`, whether the restriction is active.
-        unrestricted_factor: For `TClust`, the ratio that `restr_factor` bounds, in the clusters' own
-            scatters.
+        unrestricted_factor: For `TClust`, the ratio that `restr_factor` bounds, in the clusters'
+            own scatters.
         raw: For a reweighted `MCD`, the fit before reweighting.
     """
 
@@ -83,8 +83,8 @@ class GaussianFit(Fit):
         assert self.labels is not None
         yield f"Trimmed: {np.sum(self.labels < 0):,} of the rows"
         if self.restricted is not None:
-            state = "active" if self.restricted else "not active"
-            yield f"Restriction: {state}; the ratio would be {self.unrestricted_factor:.4g} without it"
+            state, ratio = "active" if self.restricted else "not active", self.unrestricted_factor
+            yield f"Restriction: {state}; the ratio would be {ratio:.4g} without it"
 
 
 def _distances(rule: Quadratic, x: Float[Array, "m p"]) -> Float[Array, "m k"]:

@@ -62,7 +62,7 @@ class Normals(NamedTuple):
 class Model(eqx.Module):
     """Arrays have `room` for clusters, of which k are used, so that one program serves every k."""
 
-    k: Int[ArrayLike, ""]
+    k: Any
     restriction: Restriction
     room: int = eqx.field(static=True)
     mixture: bool = eqx.field(static=True, default=False)
@@ -102,7 +102,7 @@ class Likelihood(NamedTuple):
 
     model: Model
     sheets: Sheets
-    span: Any
+    span: tuple[Any, Any]
     trimmed: Float[Array, ""]
     rows: Float[ArrayLike, ""]  # about how many have weight
 
@@ -146,7 +146,7 @@ class Likelihood(NamedTuple):
             own = materialized(
                 (entry(normals.moments.means, j), entry(normals.factors.whitening, j))
             )
-            return whitened_squares(x[:-1], *own, lower) + entry(offsets, j)
+            return whitened_squares(x[:-1], own[0], own[1], lower) + entry(offsets, j)
 
         if roots is None:
             last = jnp.full(x.shape[1], np.iinfo(keys.dtype).max, keys.dtype)

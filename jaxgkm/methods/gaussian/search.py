@@ -1,16 +1,18 @@
 """Where the search puts normal densities: at first, and when it varies a minimum."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.fusion import materialized
-from jaxgkm._numerics.keys import index_of, tagged
+from jaxgkm._numerics.keys import as_values
 from jaxgkm._numerics.matrices import inner
-from jaxgkm._numerics.sorting import entry, take_rows
+from jaxgkm._numerics.sorting import entry, first_least, take_rows
 from jaxgkm.methods.gaussian.concentration import Solution, concentrate
-from jaxgkm.methods.gaussian.likelihood import Likelihood, Moments
+from jaxgkm.methods.gaussian.likelihood import Likelihood, Moments, Normals
 from jaxgkm.methods.multistart import Minimum, Problem
 from jaxgkm.methods.reweighting import Limits
 
@@ -18,8 +20,14 @@ from jaxgkm.methods.reweighting import Limits
 _SAME = 0.5
 # The least and the most that a variation shakes a cluster, in standard errors of its moments.
 _SHAKES = 0.7, 12.0
-# The most rows of which a new cluster takes the worst fitted.
-_CANDIDATES = 16
+# The rows among which a variation chooses one.
+_CANDIDATES = 32
+# The shares of the variations that move a cluster, if k > 1, and that shake; the rest swap a row.
+_RESEEDS, _SHAKEN = 0.45, 0.3
+# The share of the moved clusters that go to the costliest row, which a draw would seldom find.
+_WORST = 0.15
+# A swapped row counts as so many, which takes the rows near it along.
+_SWAPS = 4.0, 16.0
 # The uniform numbers from which a run chooses its kind.
 _CHOICES = 3
 
@@ -32,10 +40,11 @@ def _between(low: float, high: float, u: Array) -> Array:
     return low * jnp.exp(u * np.log(high / low).item())
 
 
-def _greatest(values: Float[Array, " m"]) -> Int[Array, ""]:
-    """`argmax` of values that are not negative."""
-    keys = tagged(values, jnp.arange(len(values), dtype=np.int32), len(values))
-    return index_of(keys.max(), len(values)).astype(np.int32)
+class _Candidates(NamedTuple):
+    """Some random rows, and their costs in each cluster."""
+
+    rows: Float[Array, "m p"]
+    costs: Float[Array, "k m"]
 
 
 class NormalSearch(Problem):
@@ -73,52 +82,78 @@ class NormalSearch(Problem):
 
     def vary(self, run: Int[Array, ""], parent: Minimum) -> Solution:
         choices, u = self._draws(run)
-        shares, means, roots = lax.cond(
-            choices[0] < jnp.where(self.model.k > 1, 0.5, 0.15),
-            self._reseeded,
-            self._shaken,
-            parent.theta,
-            choices[1:],
-            u,
-        )
-        return parent.theta.at(Moments.of(shares, means, inner(roots, roots)))
+        reseeds = choices[0] < jnp.where(self.model.k > 1, _RESEEDS, _RESEEDS / 3)
+        shakes = choices[0] > 1 - _SHAKEN
 
-    def _reseeded(self, parent: Solution, choices: Array, u: Array) -> tuple:
-        """Move a cluster, most likely a light one, to a row that is badly fitted."""
-        normals, k = parent.normals, self.room
-        (shares, means), root = (
-            (normals.moments.shares, normals.moments.means),
-            normals.factors.root,
+        def by_row() -> Moments:
+            candidates = self._candidates(parent.theta.normals, u[self.room :])
+            case = parent.theta, candidates, choices[1:], u
+            return lax.cond(reseeds, self._reseeded, self._swapped, *case)
+
+        return parent.theta.at(
+            lax.cond(shakes, lambda: self._shaken(parent.theta, choices[1:], u), by_row)
         )
-        luck = jnp.where(self.model.used, u[:k] ** 2 / (shares + 1e-9), 0)
-        moved = jnp.arange(k, dtype=np.int32) == _greatest(luck)
-        rows = self._rows(u[k : k + _CANDIDATES])
-        rows = jnp.where(choices[0] < 0.15, parent.worst[None], rows)
-        whitened = materialized(inner(rows[None] - means[:, None], normals.factors.whitening))
-        costs = materialized((whitened**2).sum(axis=2) + normals.offsets[:, None])
+
+    def _candidates(self, normals: Normals, u: Array) -> _Candidates:
+        rows = self._rows(u[:_CANDIDATES])
+        gaps = rows[None] - normals.moments.means[:, None]
+        whitened = materialized(inner(gaps, normals.factors.whitening))
+        offsets = normals.offsets - normals.offsets.min()
+        return _Candidates(rows, materialized((whitened**2).sum(axis=2) + offsets[:, None]))
+
+    def _reseeded(
+        self, parent: Solution, candidates: _Candidates, choices: Array, u: Array
+    ) -> Moments:
+        """Move a cluster, most likely a light one, to a row that is badly fitted. It takes the
+        shape of the cluster that is there."""
+        moments, (rows, costs), k = parent.normals.moments, candidates, self.room
+        luck = jnp.where(self.model.used, u[:k] ** 2 / (moments.shares + 1e-9), 0)
+        moved = jnp.arange(k, dtype=np.int32) == first_least(-luck)
         entered = jnp.arange(_CANDIDATES) < _between(0.5, _CANDIDATES, choices[1])
-        winner = _greatest(jnp.where(entered, costs.min(axis=0) - normals.offsets.min(), 0))
-        host = entry(root, _greatest(1 / (1 + entry(costs, winner, 1) - normals.offsets.min())))
-        return (
-            jnp.where(moved, 1 / self.model.k, shares),
-            jnp.where(moved[:, None], entry(rows, winner)[None], means),
-            jnp.where(moved[:, None, None], host[None], root),
+        winner = first_least(jnp.where(entered, -costs.min(axis=0), np.inf))
+        row = jnp.where(choices[0] < _WORST, parent.worst, entry(rows, winner))
+        covariances = materialized(parent.normals.covariances)
+        host = entry(covariances, first_least(entry(costs, winner, 1)))
+        return Moments.of(
+            jnp.where(moved, 1 / self.model.k, moments.shares),
+            jnp.where(moved[:, None], row[None], moments.means),
+            jnp.where(moved[:, None, None], host[None], covariances),
         )
 
-    def _shaken(self, parent: Solution, choices: Array, u: Array) -> tuple:
+    def _swapped(
+        self, parent: Solution, candidates: _Candidates, choices: Array, _: Array
+    ) -> Moments:
+        """Move a row that is nearly indifferent to its second best place, which may be to be
+        trimmed. A step alone would not, since a row's own cluster leans towards it."""
+        moments, places = parent.normals.moments, jnp.arange(self.room + 1, dtype=np.int32)
+        edge = jnp.where(self.likelihood.trimmed > 0, as_values(parent.edge), np.inf)
+        costs = jnp.pad(candidates.costs, [(0, 1), (0, 0)], constant_values=edge)
+        owns = materialized(places[:, None] == first_least(costs)[None])
+        others = materialized(jnp.where(owns, np.inf, costs))
+        winner = first_least(others.min(axis=0) - costs.min(axis=0))
+        gains = (places == first_least(entry(others, winner, 1))) * 1.0 - entry(owns, winner, 1)
+        change = gains[:-1] * _between(*_SWAPS, choices[0]) / self.likelihood.rows
+        shares = moments.shares + change
+        t = materialized(jnp.where(shares > 0, change / shares, 0))[:, None]
+        gaps = entry(candidates.rows, winner)[None] - moments.means
+        scatters = (1 - t[..., None]) * (moments.scatters + (t * gaps)[:, None] * gaps[..., None])
+        return Moments.of(shares, moments.means + t * gaps, scatters)
+
+    def _shaken(self, parent: Solution, choices: Array, u: Array) -> Moments:
         """As if each cluster were estimated anew, which finds minima that differ by a few rows."""
         normals, (k, p) = parent.normals, (self.room, self.p)
         shares, root, count = normals.moments.shares, normals.factors.root, k * (p + 1) * p
         # Any stretch of the table will do, and it wraps round if it is short.
         table = self.uniforms.ravel()
-        table = table if len(table) > 2 * count else jnp.resize(table, 2 * count)
+        table = table if len(table) > 2 * count else jnp.resize(table, (2 * count,))
         start = (choices[0] * (len(table) - count)).astype(np.int32)
         noise = lax.dynamic_slice_in_dim(table, start, count).reshape(k, p + 1, p)
         rows = self.likelihood.rows * shares + 1
         size = _between(*_SHAKES, choices[1]) * jnp.sqrt(12 / rows)
         moves = materialized(inner(root, (noise - 0.5) * size[:, None, None]))
         shares = shares * jnp.exp(size * (u[:k] - 0.5))
-        return shares, normals.moments.means + moves[..., p], root + moves[..., :p] / 2
+        root += moves[..., :p] / 2
+        return Moments.of(shares, normals.moments.means + moves[..., p], inner(root, root))
 
     def descend(self, theta: Solution, steps: Int[Array, ""], bar: Float[Array, ""]) -> Minimum:
         return concentrate(self.likelihood, theta, Limits(steps, self.tol, bar), stretch=True)

@@ -70,7 +70,7 @@ class Searcher(eqx.Module):
 
     model: Model
     starts: Int[ArrayLike, ""]
-    patience: Int[ArrayLike, " 2"]  # on the subset, and on the whole sample
+    patience: Int[np.ndarray, " 2"]  # on the subset, and on the whole sample
     max_iter: Int[ArrayLike, ""]
     tol: Float[ArrayLike, ""] | None
     layout: Layout = eqx.field(static=True)
@@ -156,10 +156,10 @@ def _effort(
     rows = layout.size * layout.drawn or n
     dearness = (p + 2) / 5 * max(1, k / 3) ** 0.5 * (1 + model.mixture)
     # Small samples have more minima that nearly tie, and can afford to look for them.
-    scale = np.clip(max(1 / dearness, 900 / rows), 0.25, 1.25)
+    scale = np.clip(max(1 / dearness, 900 / rows), 0.25, np.clip(250 / rows, 1.25, 3))
     scale = min(scale, 2**25 / (rows * k**2 * (p + 2) ** 2))
     starts = n_starts or max(16, int(scale * 16 * k if k > 1 else 96 * max(scale, 1)))
-    patience = n_starts or max(16, int(scale * (16 + 32 * k)))
+    patience = n_starts or max(16, int(scale * max(16 + 32 * k, 72 * (rows < 1000))))
     if not layout.drawn:
         return starts, (0, patience)
     share = min(0.5, 5000 * min(k, 3) / n)
