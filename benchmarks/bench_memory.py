@@ -1,9 +1,9 @@
-"""The peak memory of a study, of influence at 100,000 points and of a large fit, each run alone."""
+"""The peak memory of a study, of influence at 100,000 points and of large fits, each run alone."""
 
 import subprocess
 import sys
 
-MOST_MB, MOST_GROWTH, MOST_INFLUENCE_MB = 1000, 1.5, 2000
+MOST_MB, MOST_GROWTH, MOST_OTHER_MB = 1000, 1.5, 2000
 STUDY = """
 import jax, jaxgkm as gkm
 from bench_simulate import F, METHODS
@@ -24,6 +24,11 @@ method = gkm.GeneralizedKMeans(16, alpha={1}, max_iter=20)
 warm = min(seconds(lambda: gkm.fit(method, x, init={2})) for _ in range(3))
 print(f"{{warm:.2f}} s", end=", ", file=sys.stderr)
 """
+TCLUST = """
+import jaxgkm as gkm
+from bench_tclust import shaped
+gkm.fit(gkm.TClust(5, 0.1, likelihood={!r}, n_starts={}), shaped(10**6, 10, 5))
+"""
 PEAK = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
 
 
@@ -42,5 +47,13 @@ if __name__ == "__main__":
         for alpha, init in ((0, "x[:16]"), (0, None), (0.1, None))
         for n in (10**6, 10**7)
     ]
-    met = large < min(MOST_MB, MOST_GROWTH * small) and influence < MOST_INFLUENCE_MB
+    tclust = max(
+        peak(f"TClust, {likelihood}, n_starts={starts}", TCLUST.format(likelihood, starts))
+        for likelihood, starts in (
+            ("classification", None),
+            ("mixture", None),
+            ("classification", 5000),
+        )
+    )
+    met = large < min(MOST_MB, MOST_GROWTH * small) and max(influence, tclust) < MOST_OTHER_MB
     sys.exit(not (met and max(fits) < 3 * 64 * 10**7 / 2**20))

@@ -5,7 +5,6 @@ Name some of the benchmarks to run only those. Each also checks that our objecti
 
 import subprocess
 import sys
-from itertools import count
 
 import jax
 import numpy as np
@@ -21,7 +20,9 @@ def shaped(n, p, k, noise=0.08, seed=0):
     groups = rng.choice(k, n, p=rng.dirichlet(np.full(k, 5.0)))
     roots = np.linalg.qr(rng.normal(size=(k, p, p)))[0] * rng.uniform(0.5, 2, (k, 1, p))
     means = rng.normal(size=(k, p)) * 6 / np.sqrt(p)
-    x = means[groups] + np.einsum("iab,ib->ia", roots[groups], rng.normal(size=(n, p)))
+    x = rng.normal(size=(n, p))
+    for j in range(k):
+        x[groups == j] = means[j] + x[groups == j] @ roots[j].T
     wild = rng.random(n) < noise
     x[wild] = rng.uniform(-15, 15, (wild.sum(), p))
     return x
@@ -37,7 +38,7 @@ def race(label, ours, peer, target, rounds):
 
 
 def keys():
-    return map(jax.random.key, count())
+    return iter([jax.random.key(seed) for seed in range(20)])
 
 
 def tclust():
@@ -115,17 +116,25 @@ def mcd():
 
     def run(n, p):
         x, key, h = shaped(n, p, 1, noise=0.2), keys(), (n + p + 1) // 2
-        print(f"{'':32s} scikit-learn: {1e3 * seconds(lambda: MinCovDet().fit(x)):.0f} ms")
-        with in_r("covMcd(x)$crit", x) as peer:
+
+        def by_sklearn():
+            fit = MinCovDet(support_fraction=(h + 0.5) / n).fit(x)
+            return np.linalg.slogdet(np.cov(x[fit.raw_support_].T, bias=True).reshape(p, p))[1]
+
+        # On the line, R's criterion is not a determinant.
+        rows = f"order(abs(x - covMcd(x)$raw.center))[1:{h}]" if p == 1 else "covMcd(x)$best"
+        with in_r(f"determinant(cov(x[{rows}, , drop = FALSE]))$modulus", x) as in_r_now:
+            peers = {"R": lambda: in_r_now() + p * np.log(1 - 1 / h), "scikit-learn": by_sklearn}
+            name = min(peers, key=lambda name: min(seconds(peers[name]) for _ in range(3)))
             return race(
-                f"MCD, {n}, p {p}",
+                f"MCD, {n}, p {p}, {name}",
                 lambda: log_likelihood(gkm.fit(gkm.MCD(), x, next(key)).objective, h),
-                lambda: log_likelihood(peer() + p * np.log(1 - 1 / h), h),
+                lambda: log_likelihood(peers[name](), h),
                 target=2,
                 rounds=7,
             )
 
-    return all([run(n, p) for n in (200, 700, 2000, 20_000) for p in (2, 5, 10)])
+    return all([run(n, p) for n in (200, 700, 2000, 20_000) for p in (1, 2, 5, 10)])
 
 
 def batched_mcd():

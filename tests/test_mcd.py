@@ -99,6 +99,11 @@ def test_in_a_batch_a_bad_sample_fails_alone():
     assert_allclose(fits.covariances[1], gkm.fit(gkm.MCD(), X).covariances)
 
 
+def test_columns_that_are_collinear_but_for_float32_s_rounding():
+    with pytest.raises(ValueError, match="hyperplane"):
+        gkm.fit(RAW, np.float32(X[:, [0, 0, 1]] * [1, 0.3, 1] + [1000, 0, 0]))
+
+
 @pytest.mark.parametrize("p", [1, 3])
 def test_under_jit_vmap_and_grad(p):
     x, expected = X[:, :p], gkm.fit(gkm.MCD(keep=0.75), X[:, :p])

@@ -176,8 +176,9 @@ def test_units_offsets_and_huge_outliers():
         assert_allclose(fit.covariances / scales / scales[:, None], expected.covariances, atol=1e-8)
         assert_allclose(fit.posteriors.sum(axis=1), 1)
         assert (fit.mahalanobis[:4] > 1e50).all()
-    with pytest.raises(ValueError, match="too large or too small"):
-        gkm.fit(VARIANTS["eigen"], X * 1e200)
+    for alpha, x in (0.05, X * 1e200), (0, np.vstack([X[1:], [1e300, 0, 0]])):
+        with pytest.raises(ValueError, match="too large or too small"):
+            gkm.fit(gkm.TClust(3, alpha), x)
 
 
 def test_a_start_from_centres_or_a_fit_keeps_its_order():

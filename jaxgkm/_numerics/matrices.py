@@ -93,16 +93,17 @@ def whitening_of(
     return materialized((factors.whitening / scales[:, None], logs.sum(axis=1)))
 
 
-def is_flat(scatters: Float[Array, "k p p"], means: Float[Array, "k p"]) -> Bool[Array, " k"]:
-    """Whether some column is a linear function of the others, but for rounding."""
-    dtype = scatters.dtype
-    floors = flatness(dtype) * diagonal(scatters) + rounding_variance(means)
-    return (cholesky(scatters).variances <= 2 * floors).any(axis=1)
+def is_flat(scatters: Float[Array, "k p p"], blur: ArrayLike = 0.0) -> Bool[Array, " k"]:
+    """Whether rows lie on a hyperplane, but for the variance `blur` that each column has."""
+    dtype, p = scatters.dtype, scatters.shape[1]
+    floors = flatness(dtype) * diagonal(scatters) + least_variance(dtype)
+    noise = jnp.broadcast_to(blur, floors.shape)[:, None] * jnp.eye(p, dtype=dtype)[None]
+    return ~(cholesky(scatters - noise).variances > 2 * floors).all(axis=1)
 
 
-def rounding_variance(means: Float[Array, "*k p"]) -> Float[Array, "*k p"]:
-    """The most that equal rows can seem to have."""
-    return (np.finfo(means.dtype).eps * means) ** 2 + least_variance(means.dtype)
+def rounding_variance(means: Float[Array, "k p"], dtype: np.dtype) -> Float[Array, "k p"]:
+    """The most that comes of holding values near those means in that type."""
+    return (float(np.finfo(dtype).eps) / 2 * means) ** 2
 
 
 def _tournament(p: int) -> np.ndarray:

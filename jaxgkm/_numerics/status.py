@@ -45,8 +45,8 @@ _MESSAGES = {
     Status.TIED: "two distinct optima tie, so the optimum is not unique",
     Status.SINGULAR: "the objective is flat at its optimum (M is singular), so the centres are"
     " not determined",
-    Status.EMPTY_CLUSTER: "a cluster is empty, since fewer fit better; its weight is 0, and its"
-    " centre and covariance mean nothing",
+    Status.EMPTY_CLUSTER: "a cluster is empty, so the fit has fewer than k; that cluster's centre"
+    " and covariance mean nothing",
     Status.FLAT_CLUSTER: "a cluster's rows lie on a hyperplane, so its covariance is singular but"
     " for rounding; bound its shape with shape_factor or restr_factor, or lower k",
     Status.NOT_FINITE: "the input, or a function of it, holds NaN or infinity",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, replace
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -54,10 +55,7 @@ class Supervised(Method):
     """A method for a `Sample` with groups."""
 
     supervised: ClassVar[bool] = True
-
-    @property
-    def k(self) -> int:
-        raise AttributeError(f"{type(self).__name__} takes k from the data's groups")
+    k: int = eqx.field(static=True, default=0, init=False, repr=False)
 
     def _require_groups(self, n_groups: int) -> None:
         if n_groups < 2:

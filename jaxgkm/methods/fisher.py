@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import chunk_size
 from jaxgkm._numerics.fusion import materialized
-from jaxgkm._numerics.matrices import inner, is_flat, whitening_of
+from jaxgkm._numerics.matrices import inner, is_flat, rounding_variance, whitening_of
 from jaxgkm._numerics.precision import prepared
 from jaxgkm._numerics.status import Status, failed, first_status
 from jaxgkm.methods.base import Fit, Solver
@@ -106,7 +106,9 @@ class FisherSolver(Solver):
             pooled = (sizes[:, None, None] * scatters).sum(axis=0, keepdims=True)
             pooled /= mass.total - self.k * mass.lightest
             centers, covariance, in_range = in_data_units(units, means, pooled, dtype)
-            flat = is_flat(*lax.stop_gradient((pooled, jnp.abs(means).max(axis=0, keepdims=True))))
+            flat = is_flat(
+                pooled, inner(sizes[None] / mass.total, rounding_variance(means, dtype).T)
+            )
             status = first_status(
                 (any_too_far(units, columns, mass.weights), Status.OUT_OF_RANGE),
                 ((masses > 0).sum() < self.k + x.shape[1], Status.TOO_FEW_ROWS),

@@ -121,7 +121,7 @@ def _newton(design: _Design) -> _Run:
         gain = (design.score(*posteriors) * step).sum()
         rate = lax.while_loop(overshoots, lambda rate: rate / 2, jnp.ones(()))
         separated = (~counted | (posteriors[0] > 0.6)).all()
-        singular = is_flat(correlations, jnp.zeros((1, 1)))[0]
+        singular = is_flat(correlations)[0]
         singular = jnp.stack([jnp.where(run.steps == 0, singular, run.singular[0]), singular])
         return _Run(run.beta + rate * step, run.steps + 1, converged, separated, singular)
 

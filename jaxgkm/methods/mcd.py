@@ -16,7 +16,13 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import chunk_size, each_sample
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_values
-from jaxgkm._numerics.matrices import inner, is_flat, whitened_squares, whitening_of
+from jaxgkm._numerics.matrices import (
+    inner,
+    is_flat,
+    rounding_variance,
+    whitened_squares,
+    whitening_of,
+)
 from jaxgkm._numerics.precision import concrete, machine_epsilon, prepared
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm.methods.base import Fit, Method, Solver
@@ -205,7 +211,10 @@ class MCDSolver(Solver):
             status = first_status(
                 (failed(status), status),
                 ((units.too_far(columns.T) & (shares * weights > 0)).any(), Status.OUT_OF_RANGE),
-                (is_flat(*lax.stop_gradient((scatter[None], mean[None])))[0], Status.HYPERPLANE),
+                (
+                    is_flat(scatter[None], rounding_variance(mean[None], dtype))[0],
+                    Status.HYPERPLANE,
+                ),
                 (~in_range, Status.OUT_OF_RANGE),
                 (True, status),
             )

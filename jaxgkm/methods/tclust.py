@@ -12,7 +12,7 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import each_sample
 from jaxgkm._numerics.derivatives import up_to_order
 from jaxgkm._numerics.fusion import in_one_kernel
-from jaxgkm._numerics.matrices import diagonal, flatness, is_flat, rounding_variance
+from jaxgkm._numerics.matrices import diagonal, flatness, is_flat, least_variance, rounding_variance
 from jaxgkm._numerics.precision import concrete, prepared
 from jaxgkm._numerics.sorting import ascending, lexical_order
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
@@ -182,15 +182,24 @@ class TClustSolver(Solver):
         )
         shares = jnp.where(model.used, moments.shares, 0)
         empty, free, variances = shares == 0, normals.free, normals.factors.variances
-        points = (diagonal(moments.scatters) <= rounding_variance(moments.means)).all(axis=1)
-        flat = is_flat(moments.scatters, moments.means)
+        means, spreads = moments.means, diagonal(moments.scatters)
+        points = (spreads <= 4 * rounding_variance(means, x.dtype) + least_variance(x.dtype)).all(
+            axis=1
+        )
+        flat = is_flat(moments.scatters, rounding_variance(means, dtype))
         if restriction.is_affine:
             flat |= free.min(axis=1) <= flatness(x.dtype) * free.max(axis=1)
         flat &= restriction.shape_bound > 1 / flatness(x.dtype)
+        # No row of a cluster is more than √n standard deviations from its mean.
+        middle = found.units.middle[None]
+        reaches = jnp.where(
+            empty[:, None], 0, abs(means - middle) + jnp.sqrt(len(x) * abs(spreads))
+        )
+        extremes = jnp.concatenate([middle + reaches, solution.worst[None]])
         finite = jnp.isfinite(x).all() & (trimmed < mass.total) & jnp.isfinite(variances).all()
         status = first_status(
             (~finite | ~(found.best.objective < np.inf), Status.NOT_FINITE),
-            (found.units.too_far(solution.worst[None])[0], Status.OUT_OF_RANGE),
+            (found.units.too_far(extremes).any(), Status.OUT_OF_RANGE),
             ((points | empty).all(), Status.CONCENTRATED),
             ((flat | empty).all(), Status.HYPERPLANE),
             (~in_range, Status.OUT_OF_RANGE),

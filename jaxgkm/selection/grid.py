@@ -132,9 +132,7 @@ class Grid:
         if own is not None:
             briefly = replace(searcher, starts=np.int32(0), patience=searcher.patience // 4)
             solver = replace(solver, searcher=briefly)
-        blank = Minimum(
-            Solution.blank(searcher.model.room, self.sample.dimension), jnp.array(np.inf)
-        )
+        blank = Minimum._make((Solution.blank(searcher.model.room, self.sample.dimension), np.inf))
         warm = jax.tree.map(
             lambda *a: np.stack(a), *(c.found.best if c else blank for c in neighbours)
         )

@@ -1,7 +1,7 @@
 """Concentration steps, or EM for a mixture: each is stretched, and undone if that does harm."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.fusion import materialized
-from jaxgkm._numerics.keys import as_keys, over_span
+from jaxgkm._numerics.keys import over_span
 from jaxgkm._numerics.matrices import Factors
+from jaxgkm._numerics.precision import working_dtype
 from jaxgkm.methods.gaussian.likelihood import Likelihood, Moments, Normals, Scratch
 from jaxgkm.methods.multistart import Minimum
 from jaxgkm.methods.reweighting import Limits, secant_rate
@@ -36,13 +37,13 @@ class Solution(NamedTuple):
 
     @staticmethod
     def blank(k: int, p: int) -> "Solution":
-        vectors, matrices = jnp.zeros((k, p)), jnp.zeros((k, p, p))
-        moments, factors = (
-            Moments(jnp.zeros((k, p + 1, p + 1))),
-            Factors(matrices, matrices, vectors),
-        )
-        normals = Normals(moments, vectors[:, 0], factors, vectors, vectors[:, 0])
-        return Solution(normals, as_keys(jnp.ones(())), vectors[0], jnp.int32(0), jnp.array(False))
+        dtype = working_dtype()
+        vectors, matrices = np.zeros((k, p), dtype), np.zeros((k, p, p), dtype)
+        moments: Any = np.zeros((k, p + 1, p + 1), dtype)
+        factors = Factors._make((matrices, matrices, vectors))
+        normals = Normals._make((Moments(moments), vectors[:, 0], factors, vectors, vectors[:, 0]))
+        edge = np.ones((), dtype).view(f"i{dtype.itemsize}")
+        return Solution._make((normals, edge, vectors[0], np.int32(0), np.False_))
 
     def at(self, moments: Moments) -> "Solution":
         """A start, of which only the moments and the edge are read."""
