@@ -24,8 +24,9 @@ _SHAKES = 0.7, 12.0
 _CANDIDATES = 32
 # The shares of the variations that move a cluster, if k > 1, and that shake; the rest swap a row.
 _RESEEDS, _SHAKEN = 0.45, 0.3
-# The share of the moved clusters that go to the costliest row, which a draw would seldom find.
-_WORST = 0.15
+# The shares of the moved clusters that split another, and that go to the costliest row, which a
+# draw would seldom find.
+_SPLITS, _WORST = 0.4, 0.1
 # A swapped row counts as so many, which takes the rows near it along.
 _SWAPS = 4.0, 16.0
 # The uniform numbers from which a run chooses its kind.
@@ -104,20 +105,34 @@ class NormalSearch(Problem):
     def _reseeded(
         self, parent: Solution, candidates: _Candidates, choices: Array, u: Array
     ) -> Moments:
-        """Move a cluster, most likely a light one, to a row that is badly fitted. It takes the
-        shape of the cluster that is there."""
+        """Take a cluster away, most likely a light one. It goes to a row that is badly fitted, with
+        the shape of the cluster there; or else it takes half of that cluster."""
         moments, (rows, costs), k = parent.normals.moments, candidates, self.room
-        luck = jnp.where(self.model.used, u[:k] ** 2 / (moments.shares + 1e-9), 0)
-        moved = jnp.arange(k, dtype=np.int32) == first_least(-luck)
+        order, least = jnp.arange(k, dtype=np.int32), materialized(costs.min(axis=0))
+        splits = (choices[0] > 1 - _SPLITS) & (self.model.k > 1)
         entered = jnp.arange(_CANDIDATES) < _between(0.5, _CANDIDATES, choices[1])
-        winner = first_least(jnp.where(entered, -costs.min(axis=0), np.inf))
+        entered &= ~splits | (least <= as_values(parent.edge))
+        winner = first_least(jnp.where(entered, -least, np.inf))
         row = jnp.where(choices[0] < _WORST, parent.worst, entry(rows, winner))
+        host = materialized(first_least(entry(costs, winner, 1)))
+        free = self.model.used & ~(splits & (order == host))
+        moved = order == first_least(jnp.where(free, -(u[:k] ** 2) / (moments.shares + 1e-9), 1))
         covariances = materialized(parent.normals.covariances)
-        host = entry(covariances, first_least(entry(costs, winner, 1)))
+        center, shape = entry(moments.means, host), entry(covariances, host)
+
+        # The means of a normal's halves, on either side of a plane that faces the row.
+        pull = materialized(inner(shape, (row - center)[None])[:, 0])
+        apart = pull * jnp.sqrt(2 / np.pi / (pull * (row - center)).sum())
+        apart = materialized(jnp.where(splits & jnp.isfinite(apart), apart, 0))
+        new = moved | (splits & (order == host))
+        places = jnp.where(splits, center[None] + (2 * moved - 1)[:, None] * apart[None], row[None])
+        share = jnp.where(splits, entry(moments.shares, host) / 2, 1 / self.model.k)
         return Moments.of(
-            jnp.where(moved, 1 / self.model.k, moments.shares),
-            jnp.where(moved[:, None], row[None], moments.means),
-            jnp.where(moved[:, None, None], host[None], covariances),
+            jnp.where(new, share, moments.shares),
+            jnp.where(new[:, None], places, moments.means),
+            jnp.where(
+                new[:, None, None], (shape - apart[None] * apart[:, None])[None], covariances
+            ),
         )
 
     def _swapped(

@@ -23,7 +23,7 @@ from jaxgkm.methods.reweighting import Limits
 # In standard deviations, the step at which the search leaves a run: for a mixture, and otherwise.
 _STILL = {True: 1e-3, False: 1e-6}
 # The distinct minima that a search holds, and how many of them go on from the subset.
-KEPT, _CARRIED = 8, 3
+KEPT, _CARRIED = 8, 4
 _SHORT, _MOST_STEPS = 4, 100
 
 
@@ -79,7 +79,7 @@ class Searcher(eqx.Module):
     @staticmethod
     def of(model: Model, n: int, p: int, n_starts: Any, max_iter: Any, tol: Any) -> "Searcher":
         k, room = int(model.k), model.room
-        layout = Layout.of(n, p, max(min(room, 2) * 1100, 20 * room * (p + 1)))
+        layout = Layout.of(n, p, max(2200 if room > 1 else 600, 20 * room * (p + 1)))
         starts, patience = _effort(model, k, layout, p, n_starts)
         efforts = (_effort(model, j + 1, layout, p, n_starts) for j in range(room))
         runs = max(Effort(first, 0, KEPT, 0, max(later)).runs for first, later in efforts)
@@ -127,7 +127,7 @@ class Searcher(eqx.Module):
         # Outliers that α just covers may be more by chance in the subset. If α does not cover
         # them, a variation on the whole sample will give them a cluster.
         alpha = whole.trimmed / total
-        alpha = jnp.minimum(alpha + sampling_error(alpha, m), (1 + alpha) / 2)
+        alpha = jnp.minimum(alpha + sampling_error(alpha, m) / 2, (1 + alpha) / 2)
         subset = (np.int32(0), whole.span[0]), alpha * m, float(m)
         first = np.int32(0 if self.layout.drawn else 1)
 
@@ -158,12 +158,14 @@ def _effort(
     # Small samples have more minima that nearly tie, and can afford to look for them.
     scale = np.clip(max(1 / dearness, 900 / rows), 0.25, np.clip(250 / rows, 1.25, 3))
     scale = min(scale, 2**25 / (rows * k**2 * (p + 2) ** 2))
-    starts = n_starts or max(16, int(scale * 16 * k if k > 1 else 96 * max(scale, 1)))
+    # One cluster is cheap, and must find the few starts that are clear of a large group of outliers.
+    starts = 16 * k * scale if k > 1 else max(scale, 1) * np.clip(24 * p, 96, 240)
+    starts = n_starts or max(16, int(starts))
     patience = n_starts or max(16, int(scale * max(16 + 32 * k, 72 * (rows < 1000))))
     if not layout.drawn:
         return starts, (0, patience)
-    share = min(0.5, 5000 * min(k, 3) / n)
-    return starts, (patience // 2, max(min(patience, 2 + 2 * k), int(patience * share)))
+    share = min(0.5, (15_000 if k > 1 else 2000) / n)
+    return starts, (patience * 2 // 3, max(min(patience, 2 + 2 * k), int(patience * share)))
 
 
 def _moments(units: Units, centers: Array, weights: Any = None, covariances: Any = None) -> Moments:
