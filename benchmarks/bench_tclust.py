@@ -99,8 +99,14 @@ def grids():
         )
         return slow / time >= 3 and gains.mean() >= 0
 
-    curves = "likelihood_curves(x, restr_factor=50).log_likelihood", "ctlcurves(x)$obj"
-    criteria = 'information_criteria(x).values["CLACLA"] / -2', "tclustIC(x)$CLACLA / -2"
+    curves = (
+        "likelihood_curves(x, restr_factor=50, progress=False).log_likelihood",
+        "ctlcurves(x)$obj",
+    )
+    criteria = (
+        'information_criteria(x, progress=False).values["CLACLA"] / -2',
+        "tclustIC(x)$CLACLA / -2",
+    )
     return all(
         [run("curves", 2, *curves), run("curves", 7, *curves), run("criteria", 2, *criteria)]
     )

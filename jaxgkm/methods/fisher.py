@@ -28,7 +28,7 @@ from jaxgkm.methods.discriminant import (
 )
 from jaxgkm.methods.gaussian.fit import in_data_units
 from jaxgkm.methods.gaussian.sheets import Units
-from jaxgkm.methods.gaussian.solver import Mass
+from jaxgkm.methods.mass import Mass
 from jaxgkm.methods.mcd import MCD, MCDSolver, moments
 from jaxgkm.rules import Discriminant
 

@@ -25,7 +25,7 @@ from jaxgkm.methods.discriminant import (
     memberships,
 )
 from jaxgkm.methods.gaussian.sheets import Units
-from jaxgkm.methods.gaussian.solver import Mass
+from jaxgkm.methods.mass import Mass
 from jaxgkm.rules import Discriminant
 
 # A remote row holds Newton's method to unit steps, for twice the log of its distance.

@@ -32,8 +32,9 @@ from jaxgkm.methods.gaussian.fit import GaussianFit, in_data_units
 from jaxgkm.methods.gaussian.likelihood import Model
 from jaxgkm.methods.gaussian.restriction import Restriction
 from jaxgkm.methods.gaussian.sheets import Units
-from jaxgkm.methods.gaussian.solver import Mass, Searcher
+from jaxgkm.methods.gaussian.solver import Searcher, Start
 from jaxgkm.methods.labelling import trim
+from jaxgkm.methods.mass import Mass
 from jaxgkm.methods.options import as_limits, floor_of_share
 from jaxgkm.methods.windows import tightest
 
@@ -142,7 +143,7 @@ def moments(
     return mean, (scatter + scatter.T) / 2
 
 
-class _Start(NamedTuple):
+class _Subset(NamedTuple):
     """Whose nearest rows are the subset."""
 
     center: Float[Array, " p"]
@@ -192,7 +193,7 @@ class MCDSolver(Solver):
         return replace(fits, proven=proven, raw=fits.raw and replace(fits.raw, proven=proven))
 
     def _finished(
-        self, dtype: np.dtype, x: Array, mass: Mass, h: Array, units: Units, start: _Start
+        self, dtype: np.dtype, x: Array, mass: Mass, h: Array, units: Units, start: _Subset
     ) -> GaussianFit:
         """By plain formulas once the subset is known, so that derivatives hold it fixed."""
         (n, p), columns = x.shape, materialized(units.applied(x).T)
@@ -257,18 +258,18 @@ class MCDSolver(Solver):
         return replace(fit, objective=nan_where(failed(fit.status), raw.objective), raw=raw)
 
 
-def _searched(shared: tuple, sample: tuple) -> tuple[Units, _Start]:
+def _searched(shared: tuple, sample: tuple) -> tuple[Units, _Subset]:
     (searcher, draws), (x, mass, kept, init) = shared, sample
-    start = (draws, None) if draws else init if isinstance(init, tuple) else (init,)
+    start = Start(draws, init=init)
     found = searcher.solve(x, mass, jnp.maximum(mass.total - kept, 0), start)
     normals, edge, _, steps, converged = found.best.theta
     center, whitening = normals.moments.means[0], normals.factors.whitening[0]
-    return found.units, _Start(center, whitening, as_values(edge), converged, found.n_best, steps)
+    return found.units, _Subset(center, whitening, as_values(edge), converged, found.n_best, steps)
 
 
-def _on_line(x: Array, mass: Mass, kept: Array, whole: bool) -> tuple[Units, _Start]:
+def _on_line(x: Array, mass: Mass, kept: Array, whole: bool) -> tuple[Units, _Subset]:
     units = jax.vmap(partial(Units.of, by_column=True))(x, mass.weights)
     scaled = Batch(jax.vmap(Units.applied)(units, x)[..., 0], mass.weights)
     center, edge = scaled.in_float64(lambda b, kept: tightest(b.x, b.weights, kept, whole), kept)
     ones = jnp.ones(len(x), np.int32)
-    return units, _Start(center[:, None], jnp.ones((len(x), 1, 1)), edge, ones > 0, ones, 0 * ones)
+    return units, _Subset(center[:, None], jnp.ones((len(x), 1, 1)), edge, ones > 0, ones, 0 * ones)

@@ -22,8 +22,9 @@ from jaxgkm.methods.distances import root
 from jaxgkm.methods.gaussian.fit import GaussianFit, Rows, in_data_units
 from jaxgkm.methods.gaussian.likelihood import Model
 from jaxgkm.methods.gaussian.restriction import Determinants, Eigenvalues
-from jaxgkm.methods.gaussian.solver import Found, Mass, Searcher
+from jaxgkm.methods.gaussian.solver import Found, Searcher, Start
 from jaxgkm.methods.labelling import trim
+from jaxgkm.methods.mass import Mass
 from jaxgkm.methods.options import as_alpha, as_limits, trimming
 from jaxgkm.rules import Quadratic
 
@@ -157,8 +158,7 @@ class TClustSolver(Solver):
 
         def one(shared: tuple, sample: tuple) -> Fit:
             (solver, draws), (x, weights, init) = shared, sample
-            start = (draws, None) if draws else init if isinstance(init, tuple) else (init,)
-            found, outcome = solver.search(x, weights, start, batch.x.dtype)
+            found, outcome = solver.search(x, weights, Start(draws, init=init), batch.x.dtype)
             return in_one_kernel(
                 lambda: solver.labelled(x, weights, found, outcome, ordered=not draws)
             )
@@ -168,7 +168,9 @@ class TClustSolver(Solver):
     def trimmed(self, mass: Mass) -> Float[Array, ""]:
         return jnp.asarray(self.n_trimmed / mass.scale + self.alpha * mass.total)
 
-    def search(self, x: Array, weights: Any, start: Any, dtype: np.dtype) -> tuple[Found, Outcome]:
+    def search(
+        self, x: Array, weights: Any, start: Start, dtype: np.dtype
+    ) -> tuple[Found, Outcome]:
         mass = Mass.of(weights, len(x))
         found = self.searcher.solve(x, mass, self.trimmed(mass), start)
         return found, in_one_kernel(lambda: self._outcome(x, mass, found, dtype))

@@ -22,7 +22,8 @@ from jaxgkm.methods import GaussianFit, TClust
 from jaxgkm.methods.fitting import key_or_default, require_room_for
 from jaxgkm.methods.gaussian.concentration import Solution
 from jaxgkm.methods.gaussian.fit import Rows
-from jaxgkm.methods.gaussian.solver import KEPT, Found, Mass
+from jaxgkm.methods.gaussian.solver import KEPT, Found, Start
+from jaxgkm.methods.mass import Mass
 from jaxgkm.methods.multistart import Minimum, Pool
 from jaxgkm.methods.tclust import Outcome, TClustSolver
 
@@ -74,7 +75,7 @@ class _Cell(NamedTuple):
 @kernel
 def _search(solver: TClustSolver, sample: Sample, key: PRNGKeyArray, warm: Minimum) -> _Cell:
     x = sample.x.reshape(len(sample.x), -1).astype(float)
-    start = solver.searcher.draws(key, *x.shape), Pool.of(warm, KEPT)
+    start = Start(solver.searcher.draws(key, *x.shape), Pool.of(warm, KEPT))
     return _Cell(*solver.search(x, sample.weights, start, sample.x.dtype))
 
 

@@ -13,9 +13,11 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.fusion import in_one_kernel, materialized
 from jaxgkm.methods.coreset import sampling_error
 from jaxgkm.methods.gaussian.concentration import Solution, concentrate
+from jaxgkm.methods.gaussian.effort import default_effort
 from jaxgkm.methods.gaussian.likelihood import Likelihood, Model, Moments
 from jaxgkm.methods.gaussian.search import NormalSearch, uniforms_per_run
 from jaxgkm.methods.gaussian.sheets import Layout, Sheets, Units
+from jaxgkm.methods.mass import Mass
 from jaxgkm.methods.multistart import Effort, Minimum, Pool, multistart
 from jaxgkm.methods.options import most_steps
 from jaxgkm.methods.reweighting import Limits
@@ -34,35 +36,20 @@ class Draws(NamedTuple):
     rows: Float[Array, " drawn"]
 
 
+class Start(NamedTuple):
+    """A search from `draws` and any `pool` of earlier results; or else one run from `init`."""
+
+    draws: Draws | None
+    pool: Pool | None = None
+    init: Any = None  # centres, or a tuple of those, weights and covariances
+
+
 class Found(NamedTuple):
     """The solution is in these units."""
 
     best: Minimum
     n_best: Int[Array, ""]
     units: Units
-
-
-class Mass(NamedTuple):
-    """A sample's weights, of which the largest is 1."""
-
-    weights: Float[Array, " n"] | None
-    total: Float[Array, ""]
-    scale: Float[Array, ""]  # what the weights were divided by
-
-    @staticmethod
-    def of(weights: Float[Array, " n"] | None, n: int) -> "Mass":
-        if weights is None:
-            return Mass(None, jnp.asarray(n, float), jnp.ones(()))
-        scale = lax.stop_gradient(weights.max()).astype(float)
-        weights = materialized(weights.astype(float) / scale)
-        return Mass(weights, weights.sum(), scale)
-
-    @property
-    def lightest(self) -> Float[Array, ""]:
-        """The weight that counts as one row, wherever a formula needs their number."""
-        if self.weights is None:
-            return jnp.ones(())
-        return lax.stop_gradient(jnp.where(self.weights > 0, self.weights, 1).min())
 
 
 class Searcher(eqx.Module):
@@ -80,8 +67,8 @@ class Searcher(eqx.Module):
     def of(model: Model, n: int, p: int, n_starts: Any, max_iter: Any, tol: Any) -> "Searcher":
         k, room = int(model.k), model.room
         layout = Layout.of(n, p, max(2200 if room > 1 else 600, 20 * room * (p + 1)))
-        starts, patience = _effort(model, k, layout, p, n_starts)
-        efforts = (_effort(model, j + 1, layout, p, n_starts) for j in range(room))
+        starts, patience = default_effort(model, k, layout, p, n_starts)
+        efforts = (default_effort(model, j + 1, layout, p, n_starts) for j in range(room))
         runs = max(Effort(first, 0, KEPT, 0, max(later)).runs for first, later in efforts)
         checks.require_memory(
             f"a search with k = {k:,}, p = {p:,} and {starts:,} starts",
@@ -103,27 +90,43 @@ class Searcher(eqx.Module):
         u = jax.random.uniform(key, (self.runs * width + rows,), np.float32)
         return materialized(Draws(u[rows:].reshape(self.runs, width), u[:rows]))
 
-    def solve(self, x: Float[Array, "n p"], mass: Mass, trimmed: Array, start: Any) -> Found:
-        """From `Draws`; those and a `Pool` of earlier results; or a user's `init`."""
+    def solve(self, x: Float[Array, "n p"], mass: Mass, trimmed: Array, start: Start) -> Found:
+        (draws, earlier, init), tol = start, self._tolerance(x.dtype)
+        units, whole = self._likelihood(x, mass, trimmed, draws)
+        if draws is None:
+            init = init if isinstance(init, tuple) else (init,)
+            blank, limits = Solution.blank(*init[0].shape), Limits(self.max_iter, tol)
+            first, stretch = blank.at(_moments(units, *init)), self.model.mixture
+            best = in_one_kernel(lambda: concentrate(whole, first, limits, stretch))
+            return Found(best, jnp.int32(1), units)
+        pool = in_one_kernel(lambda: self._search(whole, mass.total, draws.runs, earlier, 3))
+        return Found(pool.at(pool.best), jnp.maximum(pool.starts[pool.best], 1), units)
+
+    def rough_minima(
+        self, x: Float[Array, "n p"], mass: Mass, trimmed: Array, key: PRNGKeyArray
+    ) -> tuple[Minimum, Units]:
+        """All the distinct ones, short of the last run."""
+        draws = self.draws(key, *x.shape)
+        units, whole = self._likelihood(x, mass, trimmed, draws)
+        pool = in_one_kernel(lambda: self._search(whole, mass.total, draws.runs, None, 2))
+        return pool.minima, units
+
+    def _tolerance(self, dtype: np.dtype) -> Any:
+        return np.finfo(dtype).eps ** 0.6 if self.tol is None else self.tol
+
+    def _likelihood(
+        self, x: Array, mass: Mass, trimmed: Array, draws: Draws | None
+    ) -> tuple[Units, Likelihood]:
         units = in_one_kernel(lambda: Units.of(x, mass.weights, self.model.restriction.is_affine))
-        draws, pool = start if isinstance(start[0], Draws) else (None, None)
         layout = self.layout if draws else self.layout._replace(drawn=0)
         sheets = Sheets.of(units.applied(x), mass.weights, layout, draws and draws.rows)
         span = np.int32(layout.drawn), np.int32(layout.drawn + layout.whole)
         rows = mass.total if mass.weights is None else (mass.weights > 0).sum(dtype=x.dtype)
-        whole = Likelihood(self.model, sheets, span, jnp.asarray(trimmed, x.dtype), rows)
-        tol = np.finfo(x.dtype).eps ** 0.6 if self.tol is None else self.tol
-        if draws is None:
-            blank, limits = Solution.blank(*start[0].shape), Limits(self.max_iter, tol)
-            first, stretch = blank.at(_moments(units, *start)), self.model.mixture
-            best = in_one_kernel(lambda: concentrate(whole, first, limits, stretch))
-            return Found(best, jnp.int32(1), units)
-        pool = in_one_kernel(lambda: self._search(whole, mass.total, draws.runs, pool, tol))
-        return Found(pool.at(pool.best), jnp.maximum(pool.starts[pool.best], 1), units)
+        return units, Likelihood(self.model, sheets, span, jnp.asarray(trimmed, x.dtype), rows)
 
-    def _search(self, whole: Likelihood, total: Array, u: Array, pool: Any, tol: Any) -> Pool:
+    def _search(self, whole: Likelihood, total: Array, u: Array, pool: Any, stages: int) -> Pool:
         """The stages are turns of one loop, so that they are compiled once."""
-        m = max(self.layout.drawn * self.layout.size, 1)
+        m, tol = max(self.layout.drawn * self.layout.size, 1), self._tolerance(total.dtype)
         # Outliers that α just covers may be more by chance in the subset. If α does not cover
         # them, a variation on the whole sample will give them a cluster.
         alpha = whole.trimmed / total
@@ -145,27 +148,7 @@ class Searcher(eqx.Module):
             return multistart(search, effort, pool.reopened(jnp.where(last, 1, _CARRIED)))
 
         blank = Solution.blank(self.model.room, whole.sheets.drawn.shape[1])
-        return lax.fori_loop(first, np.int32(3), stage, pool or Pool.empty(blank, KEPT))
-
-
-def _effort(
-    model: Model, k: int, layout: Layout, p: int, n_starts: int | None
-) -> tuple[int, tuple[int, int]]:
-    """The starts; and the variations that may fail in a row, on the subset and on the whole."""
-    n = layout.size * layout.whole
-    rows = layout.size * layout.drawn or n
-    dearness = (p + 2) / 5 * max(1, k / 3) ** 0.5 * (1 + model.mixture)
-    # Small samples have more minima that nearly tie, and can afford to look for them.
-    scale = np.clip(max(1 / dearness, 900 / rows), 0.25, np.clip(250 / rows, 1.25, 3))
-    scale = min(scale, 2**25 / (rows * k**2 * (p + 2) ** 2))
-    # One cluster is cheap, and must find the few starts that are clear of a large group of outliers.
-    starts = 16 * k * scale if k > 1 else max(scale, 1) * np.clip(24 * p, 96, 240)
-    starts = n_starts or max(16, int(starts))
-    patience = n_starts or max(16, int(scale * max(16 + 32 * k, 72 * (rows < 1000))))
-    if not layout.drawn:
-        return starts, (0, patience)
-    share = min(0.5, (15_000 if k > 1 else 2000) / n)
-    return starts, (patience * 2 // 3, max(min(patience, 2 + 2 * k), int(patience * share)))
+        return lax.fori_loop(first, np.int32(stages), stage, pool or Pool.empty(blank, KEPT))
 
 
 def _moments(units: Units, centers: Array, weights: Any = None, covariances: Any = None) -> Moments:
