@@ -30,13 +30,21 @@ from jaxgkm.methods import (
     fit_batch,
     objective,
 )
+from jaxgkm.robustness import breakdown, tuning
+from jaxgkm.robustness.asymptotics import arce, asymptotic_covariance, asymptotic_loss
 from jaxgkm.robustness.checker import InfluenceReport, check_influence
+from jaxgkm.robustness.diagnostics import RowInfluence, row_influence
+from jaxgkm.robustness.gross_errors import gross_error_sensitivity
+from jaxgkm.robustness.inference import standard_errors
 from jaxgkm.robustness.influence import influence
+from jaxgkm.robustness.resampling import Bootstrap, bootstrap, sensitivity_curve
+from jaxgkm.robustness.smoothing import smooth
 from jaxgkm.rules import bayes_rule
 from jaxgkm.simulation import Estimate, Scenario, Study, simulate
 
 __all__ = [
     "MCD",
+    "Bootstrap",
     "Cells",
     "DiscriminantFit",
     "Distribution",
@@ -51,6 +59,7 @@ __all__ = [
     "MEstimator",
     "Mixture",
     "Normal",
+    "RowInfluence",
     "Sample",
     "Scenario",
     "Spherical",
@@ -59,25 +68,33 @@ __all__ = [
     "Study",
     "TClust",
     "analytic",
+    "arce",
+    "asymptotic_covariance",
+    "asymptotic_loss",
     "bayes_error",
     "bayes_rule",
+    "bootstrap",
+    "breakdown",
     "check_influence",
     "contaminate",
     "error_rate",
     "fit",
     "fit_batch",
+    "gross_error_sensitivity",
     "influence",
     "objective",
     "penalties",
+    "row_influence",
     "rules",
     "selection",
+    "sensitivity_curve",
     "simulate",
+    "smooth",
+    "standard_errors",
+    "tuning",
 ]
 
-_PLANNED = {
-    *("arce", "asymptotic_covariance", "asymptotic_loss", "standard_errors"),
-    *("bootstrap", "plot", "sensitivity_curve", "sklearn", "smooth"),
-}
+_PLANNED = {"plot", "sklearn"}
 
 
 class _PlannedError(AttributeError, NotImplementedError):

@@ -10,27 +10,31 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.derivatives import up_to_order
+from jaxgkm._numerics.derivatives import up_to_order, with_value
 from jaxgkm._numerics.precision import (
     compiled,
     compiled_quadrature,
     concrete,
     detached,
+    is_traced,
     precise,
     prepared,
 )
 from jaxgkm._numerics.quasi_random import current_scramble, with_error
 from jaxgkm._numerics.sorting import ascending, ranks
-from jaxgkm._numerics.status import nan_where
+from jaxgkm._numerics.status import failed, nan_where
 from jaxgkm.distributions import Contaminated, Distribution, Sample
 from jaxgkm.distributions.base import NO_GROUP, require_distribution
+from jaxgkm.distributions.chords import masses_of_lowest
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.contamination import as_group
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.partition import Partition
 from jaxgkm.distributions.polyhedra import probabilities
-from jaxgkm.distributions.quadrics import masses_of_lowest
 from jaxgkm.distributions.regions import Groups, misclassified_density
+from jaxgkm.distributions.slices import ONCE_UP_TO
+from jaxgkm.distributions.tuning import full_accuracy
 from jaxgkm.methods import Fit
 from jaxgkm.rules import (
     Bayes,
@@ -113,14 +117,18 @@ def error_of_cells(
     """For any rule but `Bayes`. `scramble` is called if quasi-Monte Carlo is needed."""
     if F.dimension == 1:
         return _error_on_line(rule, F, match=match)
-    if _needs_lines(rule):
-        quasi = (F.dimension > 2 or accuracy is not None) and not F.is_discrete
-    else:
-        quasi = isinstance(rule, NearestCenter) and len(rule.centers) > 3 and F.dimension > 3
-    return _error_in_space(rule, F, scramble() if quasi else None, match=match, accuracy=accuracy)
+    moving = _is_curved(rule) and F.dimension > 3 and is_traced((rule, prepared(F)))
+    index = scramble() if needs_scramble(rule, F, rough=accuracy is not None) else None
+    return _error_in_space(rule, F, index, match=match, accuracy=accuracy, moving=moving)
 
 
-def _needs_lines(rule: Rule) -> TypeGuard[Scoring]:
+def needs_scramble(rule: Rule, F: Distribution, rough: bool = False) -> bool:
+    if _is_curved(rule):
+        return (F.dimension > 3 or (rough and F.dimension > 1)) and not F.is_discrete
+    return isinstance(rule, NearestCenter) and len(rule.centers) > 3 and F.dimension > 3
+
+
+def _is_curved(rule: Rule) -> TypeGuard[Scoring]:
     """Whether its regions may be curved, or hold no point that is known."""
     return isinstance(rule, Quadratic) or (isinstance(rule, Discriminant) and rule.k != 2)
 
@@ -241,18 +249,25 @@ def _atom_masses(rule: Rule, F: Distribution, count: int, k: int) -> Float[Array
 
 @compiled_quadrature
 def _error_in_space(
-    rule: Rule, F: Distribution, scramble: Array | None, *, match: Match, accuracy: float | None
+    rule: Rule,
+    F: Distribution,
+    scramble: Array | None,
+    *,
+    match: Match,
+    accuracy: float | None,
+    moving: bool,
 ) -> Array:
-    if _needs_lines(rule):
+    if _is_curved(rule):
         k, centers = rule.k, jax.tree.leaves(rule)[0]
-        of_law = partial(_masses_by_lines, rule, scramble=scramble, rough=accuracy is not None)
+        of_laws = partial(_curved_masses, rule, scramble=scramble, accuracy=accuracy, moving=moving)
     else:
         cells = rule._cells(F._unperturbed._measure())
         k, centers = len(cells.centers), cells.centers
         of_law = partial(probabilities, cells=cells, scramble=scramble, accuracy=accuracy)
+        of_laws = partial(Measure.each, function=of_law)
     count = F.n_groups if rule.names_groups else _count_groups(F, k)
     measure, weights = Groups.of([F._measure(group) for group in range(count)])
-    smooth = dot(weights, measure.each(of_law)) if measure.stacks else jnp.zeros((count, k))
+    smooth = dot(weights, of_laws(measure)) if measure.stacks else jnp.zeros((count, k))
     if rule.names_groups:
         labels = jnp.arange(k)
     elif match == "order":
@@ -263,11 +278,30 @@ def _error_in_space(
     return _guarded(misclassified(masses, labels), F, count, centers, masses)
 
 
-def _masses_by_lines(rule: Scoring, law: Elliptical, scramble: Array | None, rough: bool) -> Array:
-    message = "in space, the error of a quadratic rule, or a linear one for three groups or more,"
-    rule, law = up_to_order(0, (rule, law), f"{message} has derivatives only in the masses")
-    lines = 2**16 if not rough else 2**9 if rule.dimension == 2 else 2**11
-    return masses_of_lowest(law, rule._along, lines, scramble)
+def _curved_masses(
+    rule: Scoring, measure: Measure, scramble: Array | None, accuracy: float | None, moving: bool
+) -> Float[Array, "components k"]:
+    """Lines are quicker than slices, and beyond three dimensions closer, but have no derivative."""
+    p, rough = rule.dimension, accuracy is not None
+
+    def by_slices() -> Array:
+        cells = Partition(rule._quadrics, jnp.zeros((rule.k, p)), jnp.ones(p))
+        plan = cells.plan(measure, 0, scramble, full_accuracy())
+        status = cells.status(measure, 0, plan, full_accuracy())
+        return nan_where(failed(status), cells.moments(measure, 0, plan)[..., 0])
+
+    if p <= 3 and not rough:
+        return by_slices()
+    sliced = moving and not rough and p <= ONCE_UP_TO
+    message = f"beyond p = {ONCE_UP_TO}, the error of a rule with curved cells has no derivative"
+    freeze = jax.lax.stop_gradient if sliced else partial(up_to_order, 0, message=message)
+    lines = 2**16 if not rough else 2**9 if p == 2 else 2**11
+
+    def by_lines(law: Elliptical) -> Array:
+        still, law = freeze((rule, law))
+        return masses_of_lowest(law, still._along, lines, scramble)
+
+    return with_value(by_slices(), measure.each(by_lines)) if sliced else measure.each(by_lines)
 
 
 @compiled_quadrature

@@ -261,6 +261,10 @@ class Scoring(Rule):
     def _along(self, origin: Float[Array, " p"], steps: Float[Array, "m p"]) -> Parabolas:
         """The costs at origin + t · step."""
 
+    @abstractmethod
+    def _quadrics(self, origin: Float[Array, " p"]) -> Float[Array, "k p+1 p+1"]:
+        """The costs as y′Cy, with y = (1, x − origin)."""
+
     @property
     @abstractmethod
     def _frame(self) -> tuple[Float[Array, " 1"], Float[Array, " 1"]]:
@@ -309,6 +313,11 @@ class Discriminant(Scoring):
     def _along(self, origin: Array, steps: Array) -> Parabolas:
         slopes = -2 * inner(self.coefficients, steps)
         return Parabolas(0 * slopes, slopes, 0 * slopes + self._costs(origin[None]))
+
+    def _quadrics(self, origin: Array) -> Array:
+        first = jnp.column_stack([self._costs(origin[None]) / 2, -self.coefficients])
+        half = jnp.pad(first[:, None], [(0, 0), (0, self.dimension), (0, 0)])
+        return half + half.mT
 
     @property
     def _frame(self) -> tuple[Array, Array]:
@@ -381,6 +390,14 @@ class Quadratic(Scoring):
         )
         a, b = (moves**2).sum(axis=1), 2 * (start * moves).sum(axis=1)
         return Parabolas(a, b, jnp.broadcast_to((start**2).sum(axis=1) + offsets[:, None], a.shape))
+
+    def _quadrics(self, origin: Array) -> Array:
+        whitening, offsets = self._whitened()
+        start = inner(whitening, (origin[None] - self.centers)[:, None])
+        rows = jnp.concatenate([start, whitening], axis=2).mT
+        # A cluster of no weight must still have finite costs.
+        offsets = jnp.where(offsets == np.inf, np.finfo(offsets.dtype).max ** 0.1, offsets)
+        return inner(rows, rows).at[:, 0, 0].add(offsets)
 
     @property
     def _frame(self) -> tuple[Array, Array]:

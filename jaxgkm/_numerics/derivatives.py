@@ -132,7 +132,7 @@ def by_jacobian(
 def without_derivatives(function: Callable[[], PyTree]) -> PyTree:
     """`function()`, which is never differentiated, and under `vmap` takes one case at a time."""
     leaves, form = jax.tree.flatten(Staged(function))
-    run = sequential_vmap(lambda leaves: jax.tree.unflatten(form, leaves)())
+    run = sequential_vmap(jax.jit(lambda leaves: jax.tree.unflatten(form, leaves)()))
     return run(jax.lax.stop_gradient(leaves))
 
 
@@ -169,7 +169,8 @@ class _Tensor:
 
     def __init__(self, function: Callable[[list], Array], sequential: bool) -> None:
         self.function, self.sequential = function, sequential
-        self.call = jax.jit(sequential_vmap(function) if sequential else function)
+        # Each `vmap` calls the function again, and the inner `jit` spares tracing it again.
+        self.call = jax.jit(sequential_vmap(jax.jit(function)) if sequential else function)
         self.jacobian = cache(self._jacobian)
 
     def _jacobian(self, moving: tuple[int, ...]) -> "_Tensor":

@@ -17,6 +17,10 @@ class Parabolas(NamedTuple):
     b: Float[Array, "k m"]
     c: Float[Array, "k m"]
 
+    def at(self, t: Float[Array, "n m"]) -> Float[Array, "k n m"]:
+        a, b, c = (term[:, None] for term in self)
+        return (a * t[None] + b) * t[None] + c
+
     def _crossings(self) -> Float[Array, "k*(k-1) m"]:
         """Those that do not exist are +∞, and have no NaN in their derivatives."""
         first, second = np.triu_indices(len(self.a), 1)

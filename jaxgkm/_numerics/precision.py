@@ -123,6 +123,10 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+def as_numpy(tree: T) -> T:
+    return jax.tree.map(np.asarray, tree)
+
+
 def prepared(tree: T) -> T:
     """Stage users' functions, and give all floats one type so that none compiles anew."""
     leaves, form = _prepared_leaves(tree)

@@ -87,6 +87,13 @@ def gauss_block(level: Array, start: Array, size: int = BLOCK) -> tuple[Array, A
     return x, w
 
 
+def gauss_table(level: Array, nodes: Int[Array, " n"]) -> tuple[Array, Array]:
+    """The same for any nodes."""
+    first = jnp.asarray(BLOCK * np.cumsum((0, *BLOCKS)))[level]
+    x, w = jnp.asarray(_ladder().copy())[:, first + nodes]
+    return x, w
+
+
 def crowded_at_ends(x: Array, w: Array) -> tuple[Array, Array]:
     """A rule on (0, 1) that integrates √x and √(1 − x) as well as it does polynomials."""
     return jnp.sin(np.pi / 2 * x) ** 2, w * jnp.sin(np.pi * x) * (np.pi / 2)

@@ -76,6 +76,11 @@ def current_scramble() -> np.int32:
     return peek_scramble()
 
 
+def is_quasi_random() -> bool:
+    """Whether the computation in hand has used a scramble."""
+    return (_CURRENT.get() or _Replicate(0)).used
+
+
 def replicates(compute: Callable[[], PyTree], even_if_traced: bool = False) -> list[PyTree] | None:
     """`compute()` under each scramble, or just once if none matters.
 

@@ -1,11 +1,15 @@
 """A few hundred weighted points that stand for a measure, where two or three digits will do."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxgkm._numerics.precision import compiled
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.quasi_random import balanced, sobol, to_sphere
-from jaxgkm.distributions.elliptical import Elliptical
+from jaxgkm.distributions.base import Distribution
+from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.integrals import smooth_nodes
 from jaxgkm.distributions.measure import Measure
 
@@ -30,3 +34,25 @@ def cloud(measure: Measure, detail: int = 1) -> tuple[Float[Array, "n p"], Float
 
     masses = measure.weights[:, None] * shares[None]
     return jnp.concatenate([measure.each(points).reshape(-1, p), x]), jnp.append(masses, weights)
+
+
+def place_and_spread(measure: Measure) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
+    """Roughly, each column's mean and its mean deviation, or 1 if it has none."""
+    x, weights = cloud(measure)
+    x = jnp.where(weights[:, None] > 0, x, 0.0)
+    mean = dot(weights, x) / weights.sum()
+    spread = dot(weights, jnp.abs(x - mean[None])) / weights.sum()
+    return mean, jnp.where(spread > 0, spread, 1.0)
+
+
+@compiled
+def spread_of(F: Distribution) -> Float[Array, " p"]:
+    """Along each column, that of the heaviest component."""
+    measure, axes = F._measure(), jnp.eye(F.dimension)
+
+    def spread(law: Any) -> Array:
+        if F.dimension == 1:
+            return law._spread[None]
+        return law.radial.unit * jnp.linalg.norm(law.colored(axes), axis=0)
+
+    return measure.each(spread)[jnp.argmax(measure.weights)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -65,11 +66,11 @@ class Measure:
         points = getattr(self.stacks[0][1], "loc", self.atoms) if self.stacks else self.atoms
         return points.shape[1] if points.ndim > 1 else 1
 
-    def each(self, function: Callable[..., PyTree], *tables: Array) -> PyTree:
+    def each(self, function: Callable[..., PyTree], *tables: PyTree) -> PyTree:
         """`function` of each component with a density and its row of each table, stacked."""
         ends = np.cumsum([0, *(len(weights) for weights, _ in self.stacks)])
         results = [
-            jax.vmap(function)(laws, *(table[first:last] for table in tables))
+            jax.vmap(function)(laws, *jax.tree.map(itemgetter(slice(first, last)), tables))
             for (_, laws), first, last in zip(self.stacks, ends, ends[1:], strict=False)
         ]
         return jax.tree.map(lambda *a: jnp.concatenate(a), *results)

@@ -35,6 +35,7 @@ class Cell(NamedTuple):
     radius: Float[Array, ""] | None = None
     smooth: bool = True
     crossings: Crossings | None = None
+    aim: Float[Array, " d"] | None = None  # whitened, an axis that the integrand is round about
 
 
 class Rays(NamedTuple):
@@ -91,8 +92,9 @@ class Quadrature:
         aim = self.mean + jnp.where(tilted, lax.stop_gradient(tilt), 0.0)
         on_cusp = self.cusped & ~tilted & (self.remoteness > radial.unit / 10)
         still = lax.stop_gradient(aim)
-        if len(faces) == 1:
-            still = jnp.where(faces.any() & ~self.cusped, faces[0], still)
+        normals = faces if self.cell.aim is None else lax.stop_gradient(self.cell.aim)[None]
+        if len(normals) == 1:
+            still = jnp.where(normals.any() & (~self.cusped | (len(faces) == 0)), normals[0], still)
         return _unit(jnp.where(self.far | on_cusp, aim, still))
 
     def _placed(self, v: Float[Array, "n d"]) -> Float[Array, "n d"]:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -12,13 +12,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.precision import is_traced, precise
+from jaxgkm._numerics.precision import eager_float64, is_traced, precise, run_now
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.status import Status
 from jaxgkm._numerics.tiles import kernel
-from jaxgkm.distributions import Distribution
+from jaxgkm.distributions import Distribution, Sample
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.distances import to_each_center, to_nearest_center
+from jaxgkm.methods.limit import Limit
 from jaxgkm.methods.summary import summary
 from jaxgkm.rules import NearestCenter, Rule, at_points
 
@@ -145,12 +146,24 @@ class Method(eqx.Module):
     def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]:
         raise ValueError("objective needs a method with a loss of its centres alone")
 
-    def _fit_distribution(
-        self, F: Distribution, key: PRNGKeyArray | None, init: Float[Array, "k p"] | None
-    ) -> Fit:
-        raise NotImplementedError(
-            f"{type(self).__name__} can only be fitted to data; draw some with F.sample(key, n)"
-        )
+    @abstractmethod
+    def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit: ...
+
+    @abstractmethod
+    def _limit(self, F: Distribution, key: PRNGKeyArray | None) -> Limit: ...
+
+    def _sample_limit(self, F: Sample, fit: Fit, key: PRNGKeyArray | None) -> Limit:
+        """An estimate of the limit under the model behind a sample, whose fit that is."""
+        return self._limit(F, key)
+
+    def _counting(self, n: int, p: int) -> "Method":
+        """The same method for n rows, even if they come as weights."""
+        return self
+
+    def _fit_sample(self, F: Sample, key: PRNGKeyArray | None, init: Any = None) -> Fit:
+        solver = self._solver(len(F.x), F.dimension, F.weights, F.n_groups)
+        groups, key = F.groups if self.supervised else None, key_or_default(key)
+        return run_now(type(solver).fit_sample, solver, F.x, F.weights, key, init, groups)
 
     def _solver(self, n: int, p: int, weights: Any = None, n_groups: int = 1) -> Solver:
         """Raise, with the reason, if the method cannot be fitted to such data."""
@@ -164,3 +177,15 @@ class Method(eqx.Module):
 def require_method(name: str, method: Any) -> None:
     if not isinstance(method, Method):
         raise ValueError(f"{name} must be a method such as GeneralizedKMeans(2), not {method!r}")
+
+
+def key_or_default(key: Any) -> PRNGKeyArray:
+    if key is not None:
+        return checks.as_key(key)
+    with eager_float64():
+        return _default_key()
+
+
+@cache
+def _default_key() -> PRNGKeyArray:
+    return jax.random.key(0)

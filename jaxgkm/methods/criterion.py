@@ -5,18 +5,19 @@ z holds the centres, then any other parameters, then the trimming radius if ther
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics.derivatives import by_jacobian
 from jaxgkm._numerics.precision import machine_epsilon
-from jaxgkm._numerics.status import Status, first_status
+from jaxgkm._numerics.roots import bisect
+from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm.distributions import Cells, Distribution
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.fans import Fan
@@ -26,8 +27,10 @@ from jaxgkm.distributions.polyhedra import squared_distances
 from jaxgkm.distributions.rays import Rays
 from jaxgkm.distributions.reduction import over_cell_of_points
 from jaxgkm.distributions.space import cell_of, each_cell
-from jaxgkm.distributions.tuning import Effort, Integral, at_points, full_accuracy, over_cell
-from jaxgkm.methods.trimming import kept_shares
+from jaxgkm.distributions.tuning import Effort, Integral, at_points, finer, full_accuracy, over_cell
+from jaxgkm.methods.base import Fit
+from jaxgkm.methods.equations import Equations, Optimum, Sums, in_shares
+from jaxgkm.methods.products import score_products
 from jaxgkm.penalties import Squared
 
 if TYPE_CHECKING:
@@ -36,27 +39,17 @@ if TYPE_CHECKING:
 Theta: TypeAlias = dict[str, Any]
 
 
-class Sums(NamedTuple):
-    """Of the kept mass, its loss and its score, for each component with a density."""
-
-    value: Float[Array, "components terms"]
-    size: Float[Array, "components terms"]
-    noise: Float[Array, ""]  # the error, as a share of the size
-    status: Int[Array, ""]
-    levels: Int[Array, "components cells 3"] | None = None  # of the rules in space
-
-
-class Criterion:
-    """It lives in compiled code."""
+class Criterion(Equations):
+    """The terms are 1, the loss and the score."""
 
     def __init__(self, method: "MEstimator", F: Distribution, scramble: ArrayLike | None) -> None:
-        self.method, self.penalty, self.scramble = method, method._penalty, scramble
-        self.shape, self.perturbed = (method.k, F.dimension), F._is_perturbed
-        # Centres and points are measured from here, so that a remote model keeps its digits.
-        clean = F._unperturbed._measure()
-        origin = jnp.zeros_like(clean.origin) if self.penalty is None else clean.origin
-        self.measure, self.clean = F._measure().shifted(-origin), clean.shifted(-origin)
-        self.origin = origin.reshape(1, -1)
+        self.method, self.penalty, origin = (
+            method,
+            method._penalty,
+            F._unperturbed._measure().origin,
+        )
+        origin = jnp.zeros_like(origin) if self.penalty is None else origin
+        super().__init__(F, method.k, method.alpha, method.trims, origin, scramble)
         like = method.initial(jnp.zeros(self.shape), jnp.ones(()))
         self._unravel = ravel_pytree(_centers_first(like))[1]
         self.free = len(_flat(like))
@@ -64,7 +57,7 @@ class Criterion:
         self._cells = None if self.penalty is None else method.boundaries(like)
 
     def pack(self, theta: Theta, radius: Any) -> Float[Array, " z"]:
-        return jnp.append(_flat(theta), radius) if self.method.trims else _flat(theta)
+        return jnp.append(_flat(theta), radius) if self.trims else _flat(theta)
 
     def theta(self, z: Float[Array, " z"]) -> Theta:
         centers, others = self._unravel(z[: self.free])
@@ -75,9 +68,6 @@ class Criterion:
 
     def with_centers(self, z: Array, centers: Float[Array, "k p"]) -> Float[Array, " z"]:
         return jnp.append(centers, z[centers.size :])
-
-    def radius(self, z: Float[Array, " z"]) -> Float[Array, ""] | None:
-        return z[-1] if self.method.trims else None
 
     def cells(self, z: Float[Array, " z"]) -> Cells:
         if self._cells is None:
@@ -114,8 +104,16 @@ class Criterion:
         accuracy = full_accuracy() if accuracy is None else accuracy
         parts = self._in_space(z, jnp.full(self.pairs, accuracy))
         noise = jnp.maximum(parts.error, parts.noise).max() + 1e3 * machine_epsilon()
-        status = parts.status(not self.method.trims, accuracy)
+        status = parts.status(not self.trims, accuracy)
         return Sums(parts.value.sum(axis=1), parts.size.sum(axis=1), noise, status, parts.levels)
+
+    def near(self, optimum: Optimum, order: int) -> Callable[[Array], Array]:
+        levels = optimum.levels
+        if levels is not None and order > 1:
+            # The rules were tuned on values, and each derivative loses digits.
+            quasi = optimum.noise > 100 * full_accuracy()
+            levels = jnp.where(quasi, levels, finer(levels, self.shape[1]))
+        return self.remembered(levels)
 
     def remembered(
         self, levels: Array | None
@@ -134,17 +132,12 @@ class Criterion:
         integral = self._by_points if self.penalty is None else self._by_distances
         return each_cell(self.clean, efforts.shape[1], partial(integral, z), efforts)
 
-    def _kept_terms(self, z: Array, x: Float[Array, " m"]) -> Float[Array, "m terms"]:
-        terms = self.terms(z, x)
-        return (
-            jnp.where((self.distances(z, x) <= z[-1])[:, None], terms, 0.0)
-            if self.method.trims
-            else terms
-        )
+    def kept_terms(self, z: Array, x: Array, shares: Array | None) -> Array:
+        return in_shares(shares, self.terms(z, x))
 
     def _on_line(self, z: Array) -> Sums:
         def integrand(x: Array) -> tuple[Array, Array]:
-            terms = self._kept_terms(z, x)
+            terms = self.terms_at(z, x)
             return terms, jnp.abs(lax.stop_gradient(terms))
 
         def sums() -> tuple[Array, Array]:
@@ -197,32 +190,53 @@ class Criterion:
         value, size, lost = jax.tree.map(placed, (part.value, part.size, part.lost))
         return part._replace(value=value, size=size, lost=lost)
 
-    def total(
-        self, smooth: Array, z: Array, pinned: Bool[Array, ""], measure: Measure
-    ) -> tuple[Float[Array, ""], Float[Array, " z"]]:
-        """The objective, and the equations: the mean score and any one for the radius.
+    def balance(self, z: Array, sums: Array) -> tuple[Array, Array]:
+        return sums[1] / (1 - self.alpha), sums[2:]
 
-        With `pinned`, the radius ends on an atom, of which a part is kept.
-        """
-        sums, edge = dot(measure.weights, smooth), jnp.zeros(0)
-        if self.method.trims:
-            distances, room = self.distances(z, measure.atoms), 1 - self.method.alpha - sums[0]
-            shares, edge = kept_shares(distances, measure.masses, z[-1], room, pinned)
+    def pins(self, optimum: Optimum) -> tuple[Array, Array]:
+        pins = self.clean.follow_atoms(self.centers(optimum.z))[1]
+        stuck = (
+            jnp.zeros(optimum.z.shape, bool)
+            .at[: pins.size]
+            .set(optimum.stuck.repeat(self.shape[1]))
+        )
+        return stuck, self.with_centers(optimum.z, pins)
 
-        def terms(x: Array) -> Array:
-            if not self.method.trims:
-                return self.terms(z, x)
-            return jnp.where(shares[:, None] == 0, 0.0, shares[:, None] * self.terms(z, x))
+    def fit_at(self, z: Array, objective: Array, status: Array) -> Fit:
+        z, objective = nan_where(failed(status), (z, objective))
+        others = self.theta(z)
+        centers = others.pop("centers") + self.origin
+        value: Any = objective if self.method.has_loss else None
+        return Fit(centers, value, None, status, self.radius(z), others or None)
 
-        if measure.atoms.size:
-            sums += over_atoms(measure, terms)
-        return sums[1] / (1 - self.method.alpha), jnp.append(sums[2:], edge)
+    def as_fit(self, z: Array, sums: Array, status: Array) -> Fit:
+        return self.fit_at(z, self.balance(z, sums)[0], status)
+
+    def products(self, z: Array) -> tuple[Array, Int[Array, ""]]:
+        return score_products(self, z)
+
+    def steps(self, z: Array) -> Float[Array, "z z"]:
+        """On a sample. A spread is a median deviation, along one axis, as a standard deviation."""
+        (k, p), masses = self.shape, self.clean.masses
+        x, cells = self.clean.atoms.reshape(-1, p), self.cells(z)
+        gaps, own = jnp.abs(jax.vmap(cells.residual)(x)), jax.vmap(cells.index)(x)
+        # Ties with the centre would make it 0, so they do not count.
+        members, counted = (own[None] == jnp.arange(k)[:, None]) * masses[None], gaps > 0
+
+        def median(weights: Float[Array, " n"]) -> Float[Array, " p"]:
+            half = dot(weights, counted.astype(z.dtype)) / 2
+            below = lambda s: dot(weights, (counted & (gaps <= s[None])).astype(z.dtype)) >= half  # noqa: E731
+            return jnp.where(half > 0, bisect(below, jnp.zeros(p), jnp.full(p, np.inf)), 0.0)
+
+        spreads = 1.4826 * lax.map(median, members)
+        spreads = jnp.where(spreads > 0, spreads, jnp.where(spreads.any(), spreads.max(), 1.0))
+        return jnp.diag(jnp.append(spreads, jnp.minimum(z[k * p :], spreads.max()) / 2))
 
     def sizes(self, smooth: Sums, z: Array) -> Float[Array, " 1+free"]:
         """The gross loss and pulls, against which the net ones are small."""
         sizes = dot(self.clean.weights, smooth.size)
         if self.clean.atoms.size:
-            sizes += over_atoms(self.clean, lambda x: jnp.abs(self._kept_terms(z, x)))
+            sizes += over_atoms(self.clean, lambda x: jnp.abs(self.terms_at(z, x)))
         return sizes[1:]
 
     def status(self, z: Array, found: Int[Array, ""]) -> Int[Array, ""]:
@@ -230,9 +244,7 @@ class Criterion:
         if self.shape[1] == 1:
             columns = slice(2) if self.penalty is not None else slice(None)
             edges = self.cells(z).on_line(self.radius(z))
-            found = integral_status(
-                self.clean, lambda x: self._kept_terms(z, x)[:, columns], *edges
-            )
+            found = integral_status(self.clean, lambda x: self.terms_at(z, x)[:, columns], *edges)
         if self.penalty is None or not self.clean.stacks:
             return found
         invalid = self.penalty.is_invalid(self.clean.scale)

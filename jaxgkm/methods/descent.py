@@ -13,7 +13,8 @@ from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm._numerics.status import failed, first_status
 from jaxgkm.distributions.elliptical import dot
 from jaxgkm.distributions.tuning import full_accuracy
-from jaxgkm.methods.criterion import Criterion, Sums
+from jaxgkm.methods.criterion import Criterion
+from jaxgkm.methods.equations import Equations, Sums, without_radius
 from jaxgkm.methods.trimming import settle
 
 # Of the integrals, far from a minimum.
@@ -52,7 +53,7 @@ def extent(criterion: Criterion, z: Array) -> Float[Array, ""]:
 
 
 def linearised(
-    criterion: Criterion, z: Array, accuracy: Array
+    criterion: Equations, z: Array, accuracy: Array
 ) -> tuple[Array, Bool[Array, ""], Sums, Callable[[Array], Array]]:
     """z with the radius that it calls for; whether that is pinned; and the smooth sums near it."""
     measure = criterion.clean
@@ -67,12 +68,12 @@ def linearised(
 
     def at_radius(radius: Array) -> tuple[Array, Array, tuple]:
         _, found, slopes = details = expand(z.at[-1].set(radius))
-        room = 1 - criterion.method.alpha - dot(measure.weights, found.value[:, 0])
+        room = 1 - criterion.alpha - dot(measure.weights, found.value[:, 0])
         # A density that has underflowed still has a tail.
         least = np.finfo(z.dtype).tiny ** 0.5 * bool(measure.stacks) / radius
         return room, jnp.maximum(dot(measure.weights, slopes[:, 0, -1]), least), details
 
-    if criterion.method.trims:
+    if criterion.trims:
         distances, tolerance = criterion.distances(z, measure.atoms), accuracy**0.6
         radius, pinned, details = settle(at_radius, distances, measure.masses, z[-1], tolerance)
         z = z.at[-1].set(radius)
@@ -92,10 +93,7 @@ def examine(criterion: Criterion, z: Array, tolerance: Array, accuracy: Array) -
     # `push` is the net force on each parameter, and `pull` the gross one that it is small against.
     jacobian, (objective, push) = jax.jacfwd(equations, has_aux=True)(z)
     sizes, free = criterion.sizes(sums, z), criterion.free
-    pull, hessian, push = sizes[1:], -jacobian[:free, :free], push[:free]
-    # The radius is no free parameter: it follows the others.
-    follow = -jacobian[free:, :free] / jnp.diag(jacobian)[free:, None]
-    hessian -= dot(jacobian[:free, free:], follow)
+    pull, push, (hessian, follow) = sizes[1:], push[:free], without_radius(jacobian, free)
     resolution = tolerance + 2 * machine_epsilon() * jnp.abs(z[:free])
     push, hessian, stuck, held = _with_grip(criterion, z, push, hessian, resolution)
 

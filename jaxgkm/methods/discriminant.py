@@ -11,6 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics.precision import precise
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
+from jaxgkm.distributions import Distribution
+from jaxgkm.distributions.groups import has_stray_mass
 from jaxgkm.methods.base import Fit, Method
 from jaxgkm.methods.gaussian.sheets import Units
 from jaxgkm.rules import Discriminant
@@ -48,11 +50,12 @@ class DiscriminantFit(Fit):
         return replace(super()._shifted(by), intercepts=intercepts)
 
     def _remarks(self) -> Iterator[str]:
-        yield "Rows are counted in the group that the rule gives them to."
+        if self.labels is not None:
+            yield "Rows are counted in the group that the rule gives them to."
 
 
 class Supervised(Method):
-    """A method for a `Sample` with groups."""
+    """A method for a `Mixture`, or a `Sample` with groups."""
 
     supervised: ClassVar[bool] = True
     k: int = eqx.field(static=True, default=0, init=False, repr=False)
@@ -62,6 +65,15 @@ class Supervised(Method):
             raise ValueError(
                 f"{type(self).__name__} needs rows from two groups or more, counted from 0; give"
                 " them as Sample(x, groups=...), or to fit_batch as groups="
+            )
+
+    def _require_model(self, F: Distribution) -> None:
+        name = type(self).__name__
+        if F.n_groups < 2:
+            raise ValueError(f"{name} needs two groups or more, such as a Mixture's components")
+        if has_stray_mass(F):
+            raise ValueError(
+                f"{name} learns from groups, but the contamination has none; pass `group=`"
             )
 
 
@@ -85,17 +97,18 @@ def any_too_far(units: Units, columns: Float[Array, "p n"], weights: Any) -> Boo
 
 
 def discriminant_fit(
-    x: Float[Array, "n p"],
+    x: Float[Array, "n p"] | None,
     rule: Discriminant,
     status: Array,
     n_iter: Any = 0,
     **numbers: Any,
 ) -> DiscriminantFit:
     bad = failed(status)
-    numbers |= vars(rule) | {"posteriors": rule._posteriors(x)}
-    return DiscriminantFit(
-        labels=jnp.where(bad, -1, rule._labels(x)),
-        status=status,
-        n_iter=jnp.asarray(n_iter, np.int32),
-        **nan_where(bad, numbers),
-    )
+    numbers |= vars(rule) | {"posteriors": None if x is None else rule._posteriors(x)}
+    rows: Any = {"labels": None}
+    if x is not None:
+        rows = {
+            "labels": jnp.where(bad, -1, rule._labels(x)),
+            "n_iter": jnp.asarray(n_iter, np.int32),
+        }
+    return DiscriminantFit(status=status, **rows, **nan_where(bad, numbers))

@@ -1,7 +1,6 @@
 """Methods that are defined by a loss or an estimating equation, and by its boundaries."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -11,16 +10,17 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import concrete
-from jaxgkm._numerics.quasi_random import replicates, spread
-from jaxgkm.distributions import Cells, Distribution
-from jaxgkm.methods.base import Fit, Method
-from jaxgkm.methods.criterion import Theta
+from jaxgkm.distributions import Cells, Distribution, Sample
+from jaxgkm.methods.base import Fit
+from jaxgkm.methods.criterion import Criterion, Theta
+from jaxgkm.methods.equations import Optimum
+from jaxgkm.methods.optimum import find_optimum, optimum_of, population_objective
 from jaxgkm.methods.options import as_alpha, as_limits
-from jaxgkm.methods.population import fit_population, population_objective
+from jaxgkm.methods.population import Solvable
 from jaxgkm.penalties import Penalty
 
 
-class MEstimator(Method):
+class MEstimator(Solvable):
     """The parameters θ that minimise E loss(θ, X), or solve E score(θ, X) = 0.
 
     A subclass defines `boundaries`, and `loss`, `score` or both; it then works with `fit`,
@@ -90,20 +90,22 @@ class MEstimator(Method):
         """Ω, if the loss is Ω(distance to the nearest centre), which opens faster layouts."""
         return None
 
+    def _scramble(self, F: Distribution) -> ArrayLike | None:
+        return F._scramble(reducible=self._penalty is not None and self.k <= 2)
+
+    def _equations(self, F: Distribution, frame: Any, scramble: Any) -> Criterion:
+        return Criterion(self, F, scramble)
+
+    def _optimum(self, F: Distribution, key: PRNGKeyArray, init: Any, scramble: Any) -> Optimum:
+        return find_optimum(self, F, key, init, scramble)
+
+    def _optimum_of(self, F: Sample, fit: Fit) -> Optimum:
+        return optimum_of(Criterion(self, F, None), fit)
+
     def _for(self, F: Distribution) -> "MEstimator":
-        """The method as it applies to F."""
         return self
 
     def _objective(self, centers: Float[Array, "k p"], F: Distribution) -> Float[Array, ""]:
         if not self.has_loss or set(self.initial(centers, jnp.ones(()))) != {"centers"}:
             return super()._objective(centers, F)
         return population_objective(self._for(F), centers, F)
-
-    def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:
-        def compute() -> Fit:
-            return fit_population(self._for(F), F, key, init)
-
-        fits = replicates(compute) or [compute()]
-        if len(fits) == 1:
-            return fits[0]
-        return replace(fits[0], error=spread([fit.centers for fit in fits]))

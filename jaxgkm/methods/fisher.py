@@ -8,16 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import chunk_size
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.matrices import inner, is_flat, rounding_variance, whitening_of
-from jaxgkm._numerics.precision import prepared
-from jaxgkm._numerics.status import Status, failed, first_status
+from jaxgkm._numerics.precision import compiled, concrete, prepared
+from jaxgkm._numerics.status import Status, failed, first_status, report
+from jaxgkm.distributions import Distribution, Sample
+from jaxgkm.distributions.groups import given_group
 from jaxgkm.methods.base import Fit, Solver
 from jaxgkm.methods.batch import Batch
+from jaxgkm.methods.classical import Classical
 from jaxgkm.methods.discriminant import (
     DiscriminantFit,
     Supervised,
@@ -26,8 +30,10 @@ from jaxgkm.methods.discriminant import (
     input_status,
     memberships,
 )
+from jaxgkm.methods.equations import in_shares
 from jaxgkm.methods.gaussian.fit import in_data_units
 from jaxgkm.methods.gaussian.sheets import Units
+from jaxgkm.methods.limit import Limit, Scatter
 from jaxgkm.methods.mass import Mass
 from jaxgkm.methods.mcd import MCD, MCDSolver, moments
 from jaxgkm.rules import Discriminant
@@ -58,13 +64,42 @@ class FisherLDA(Supervised):
             raise ValueError(f"estimator must be None or an MCD, such as MCD(), not {estimator!r}")
         self.priors, self.estimator = priors, estimator
 
-    def _solver(self, n: int, p: int, weights: Any = None, n_groups: int = 1) -> "FisherSolver":
-        self._require_groups(n_groups)
+    def _require_groups(self, n_groups: int) -> None:
+        super()._require_groups(n_groups)
         if self.priors is not None and np.shape(self.priors) != (n_groups,):
             raise ValueError(
                 f"priors must have one entry for each of the {n_groups} groups, but has shape"
                 f" {np.shape(self.priors)}"
             )
+
+    def _groups(self, F: Distribution) -> tuple[tuple[Array, ...], tuple[Distribution, ...]]:
+        self._require_model(F)
+        self._require_groups(F.n_groups)
+        shares, laws = zip(*(given_group(F, group) for group in range(F.n_groups)), strict=True)
+        if any(concrete(share) == 0 for share in shares):
+            report(np.int32(Status.BAD_GROUPS), "fit")
+        return shares, laws
+
+    def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:
+        (shares, laws), estimator = self._groups(F), self.estimator or Classical()
+        fits = [estimator._fit_distribution(law, key, None) for law in laws]
+        if F._is_perturbed:
+            known = self._groups(F._unperturbed)[0]
+            shares = tuple(F._valued(*pair) for pair in zip(shares, known, strict=True))
+        fit = _of_groups(self.priors, shares, fits)
+        # A doubt about a group's own fit has been reported already.
+        report(fit.status * failed(fit.status), "fit")
+        return fit
+
+    def _limit(self, F: Distribution, key: PRNGKeyArray | None) -> Limit:
+        (shares, laws), estimator = self._groups(F), self.estimator or Classical()
+        limits = [estimator._limit(law, key) for law in laws]
+        return _limit_of_groups(
+            self.priors, shares, limits, F.groups if isinstance(F, Sample) else None
+        )
+
+    def _solver(self, n: int, p: int, weights: Any = None, n_groups: int = 1) -> "FisherSolver":
+        self._require_groups(n_groups)
         fewest = n_groups * (p + 1) if self.estimator else n_groups + p
         if n < fewest:
             raise ValueError(
@@ -73,6 +108,60 @@ class FisherLDA(Supervised):
             )
         robust = self.estimator._solver(n, p, weights) if self.estimator else None
         return prepared(FisherSolver(self.priors, robust, n_groups))
+
+
+def _rule(
+    centers: Array, covariance: Float[Array, "1 p p"], priors: Array
+) -> tuple[Discriminant, dict]:
+    """And the other fields of its fit."""
+    whitening, log_det = whitening_of(covariance)
+    coefficients = inner(inner(centers - centers[:1], whitening[0]), whitening[0].T)
+    middles = centers / 2 + centers[:1] / 2
+    intercepts = jnp.log(priors / priors[0]) - (coefficients * middles).sum(axis=1)
+    fields = {
+        "centers": centers,
+        "objective": log_det[0],
+        "weights": priors,
+        "covariances": covariance.repeat(len(centers), axis=0),
+    }
+    return Discriminant._unchecked(*materialized((coefficients, intercepts))), fields
+
+
+def _pooled(sizes: Float[Array, " k"], covariances: Array) -> Float[Array, "1 p p"]:
+    return ((sizes / sizes.sum())[:, None, None] * covariances).sum(axis=0, keepdims=True)
+
+
+@compiled
+def _of_groups(priors: Array | None, shares: Any, fits: list) -> DiscriminantFit:
+    shares, centers = jnp.stack(shares), jnp.concatenate([fit.centers for fit in fits])
+    covariance = _pooled(shares, jnp.concatenate([fit.covariances for fit in fits]))
+    rule, fields = _rule(centers, covariance, shares if priors is None else priors)
+    own = jnp.stack([fit.status for fit in fits]).max()
+    status = first_status(
+        (failed(own), own), (is_flat(covariance)[0], Status.HYPERPLANE), (True, own)
+    )
+    return discriminant_fit(None, rule, status, **fields)
+
+
+@compiled
+def _limit_of_groups(priors: Array | None, shares: Any, limits: list[Limit], groups: Any) -> Limit:
+    """The terms are the groups' indicators; then each group's own, over its share, within it."""
+    shares, k = jnp.stack(shares), len(limits)
+    own, rows = [limit.scatter for limit in limits], None
+    blocks = [scatter.covariance / share for scatter, share in zip(own, shares, strict=True)]
+    if groups is not None:
+        members = jax.nn.one_hot(groups, k)
+        parts = [in_shares(members[:, g] / shares[g], own[g].rows) for g in range(k)]
+        rows = jnp.column_stack([members - shares[None], *parts])
+    covariance = block_diag(jnp.diag(shares) - jnp.outer(shares, shares), *blocks)
+    infinite = jnp.concatenate([jnp.zeros(k, bool), *(scatter.infinite for scatter in own)])
+
+    def shifted(shift: Array) -> Fit:
+        shifts = zip(limits, jnp.split(shift[k:], k), strict=True)
+        return _of_groups(priors, shares + shift[:k], [limit.at(own) for limit, own in shifts])
+
+    status = jnp.stack([limit.status for limit in limits]).max()
+    return Limit.of(shifted, Scatter(covariance, infinite, rows), status)
 
 
 class FisherSolver(Solver):
@@ -117,25 +206,12 @@ class FisherSolver(Solver):
             )
         else:
             centers, covariances, statuses = robust
-            covariance = ((sizes / mass.total)[:, None, None] * covariances).sum(
-                axis=0, keepdims=True
-            )
-            status = statuses.max()
+            covariance, status = _pooled(sizes, covariances), statuses.max()
 
         priors = sizes / mass.total if self.priors is None else jnp.asarray(self.priors)
-        whitening, log_det = whitening_of(covariance)
-        coefficients = inner(inner(centers - centers[:1], whitening[0]), whitening[0].T)
-        middles = centers / 2 + centers[:1] / 2
-        intercepts = jnp.log(priors / priors[0]) - (coefficients * middles).sum(axis=1)
+        rule, fields = _rule(centers, covariance, priors)
         given = input_status(x, weights, groups, self.k)
-        return discriminant_fit(
-            x,
-            Discriminant._unchecked(*materialized((coefficients, intercepts))),
-            first_status(
-                (failed(given), given), (jnp.isnan(priors).any(), Status.NOT_FINITE), (True, status)
-            ),
-            centers=centers,
-            objective=log_det[0],
-            weights=priors,
-            covariances=covariance.repeat(self.k, axis=0),
+        status = first_status(
+            (failed(given), given), (jnp.isnan(priors).any(), Status.NOT_FINITE), (True, status)
         )
+        return discriminant_fit(x, rule, status, **fields)

@@ -1,17 +1,19 @@
 """The verbs that apply a method: `fit`, `fit_batch` and `objective`."""
 
 import math
-from functools import cache, partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
-from jaxgkm._numerics.precision import concrete, eager_float64, is_traced, precise, run_now
+from jaxgkm._numerics.precision import concrete, is_traced, precise
+from jaxgkm._numerics.quasi_random import replicates, spread
 from jaxgkm._numerics.status import report, report_batch
 from jaxgkm.distributions.base import (
     NO_GROUP,
@@ -21,7 +23,7 @@ from jaxgkm.distributions.base import (
     as_groups,
     count_groups,
 )
-from jaxgkm.methods.base import Fit, Method, Solver, require_method
+from jaxgkm.methods.base import Fit, Method, Solver, key_or_default, require_method
 from jaxgkm.methods.batch import Batch
 
 # A fit counts rows in 32 bits.
@@ -56,12 +58,12 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
         centers = _as_centers("init", centers, method, F)
     init = (centers, *shapes) if shapes else centers
     if not isinstance(F, Sample):
-        return method._fit_distribution(F, None if key is None else checks.as_key(key), init)
-    groups = _groups_of(method, F) if method.supervised else None
-    solver = method._solver(len(F.x), F.dimension, F.weights, F.n_groups)
-    result = run_now(
-        type(solver).fit_sample, solver, F.x, F.weights, key_or_default(key), init, groups
-    )
+        return _with_error(
+            partial(method._fit_distribution, F, None if key is None else checks.as_key(key), init)
+        )
+    if method.supervised:
+        require_rows_in_groups(method, F)
+    result = method._fit_sample(F, key, init)
     report(result.status, "fit")
     return result
 
@@ -106,18 +108,20 @@ def fit_batch(
         weights = _for_each("weights", weights, replicates, (n,))
     if groups is not None:
         groups = _for_each("groups", as_groups(groups), replicates, (n,))
-    solver = method._solver(n, p, weights, count_groups(groups, n_groups))
-    groups = groups if method.supervised else None
-    size = min(solver.chunk_size(n, p), 1 << (replicates - 1).bit_length())
-    result = map_chunks(
-        _fit_samples,
-        (solver, key_or_default(key)),
-        (x, weights, groups, init),
-        size,
-        of_samples=True,
-    )
+    result = fit_each(method, Batch(x, weights, groups), key, init, count_groups(groups, n_groups))
     report_batch(result.status)
     return result
+
+
+def fit_each(
+    method: Method, batch: Batch, key: Any, init: Any = None, n_groups: int = 1, most: int = 0
+) -> Fit:
+    """`fit_batch` without its checks and warning. Calls with the same `most` share a program."""
+    (replicates, n), p = batch.x.shape[:2], batch.x[0, 0].size
+    solver = method._solver(n, p, batch.weights, n_groups)
+    samples = batch.x, batch.weights, batch.groups if method.supervised else None, init
+    size = min(solver.chunk_size(n, p), 1 << (max(replicates, most) - 1).bit_length())
+    return map_chunks(_fit_samples, (solver, key_or_default(key)), samples, size, of_samples=True)
 
 
 @precise
@@ -133,16 +137,9 @@ def objective(method: Method, centers: Any, F: Distribution | Any) -> Float[Arra
     return method._objective(_as_centers("centers", centers, method, F), F)
 
 
-def key_or_default(key: Any) -> PRNGKeyArray:
-    if key is not None:
-        return checks.as_key(key)
-    with eager_float64():
-        return _default_key()
-
-
-@cache
-def _default_key() -> PRNGKeyArray:
-    return jax.random.key(0)
+def _with_error(compute: Callable[[], Fit]) -> Fit:
+    fits = replicates(compute) or [compute()]
+    return fits[0] if len(fits) == 1 else replace(fits[0], error=spread([f.centers for f in fits]))
 
 
 def _unpacked(method: Method, init: Any) -> tuple[Any, tuple]:
@@ -152,11 +149,11 @@ def _unpacked(method: Method, init: Any) -> tuple[Any, tuple]:
     return (init.centers, method._shapes_of(init)) if isinstance(init, Fit) else (init, ())
 
 
-def _groups_of(method: Method, F: Sample) -> Any:
+def require_rows_in_groups(method: Method, F: Sample) -> None:
     """Raise, if it can be known now, for a group with no rows or a row with no group."""
     groups, weights = concrete(F.groups), True if F.weights is None else concrete(F.weights)
     if groups is None or weights is None:
-        return F.groups
+        return
     counted, name = groups[np.broadcast_to(weights > 0, groups.shape)], type(method).__name__
     if (counted == NO_GROUP).any():
         raise ValueError(f"{name} needs a group for every row, but some have −1; drop those rows")
@@ -166,7 +163,6 @@ def _groups_of(method: Method, F: Sample) -> Any:
             f"group {np.setdiff1d(np.arange(len(seen) + 1), seen)[0]} has no rows; {name} needs"
             f" some in each of the {F.n_groups} groups, which are counted from 0"
         )
-    return F.groups
 
 
 def _for_each(name: str, value: Any, replicates: int, shape: tuple[int, ...]) -> Any:
@@ -182,6 +178,22 @@ def _as_centers(name: str, centers: Any, method: Method, F: Distribution) -> Any
     if len(centers) != method.k:
         raise ValueError(f"{name} must hold k = {method.k} centres, but holds {len(centers)}")
     return centers
+
+
+def as_rows(data: Any, looping: str | None = None) -> Sample:
+    """For a function that takes no model. If it is `looping` in Python, that is its name."""
+    if isinstance(data, Distribution) and not isinstance(data, Sample):
+        raise ValueError(f"data must be rows or a Sample, not a {type(data).__name__}")
+    if looping:
+        require_eager(looping, data)
+    require_room_for("data", data.x if isinstance(data, Sample) else data, axes=1)
+    sample: Any = as_distribution("data", data)
+    return sample
+
+
+def require_eager(name: str, *arguments: Any) -> None:
+    if is_traced(arguments):
+        raise ValueError(f"{name} runs its own loop, so it cannot be under jit, vmap or grad")
 
 
 def require_room_for(name: str, data: Any, axes: int) -> None:

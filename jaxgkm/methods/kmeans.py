@@ -14,7 +14,7 @@ from jaxgkm._numerics.status import report
 from jaxgkm.distributions import Cells, Distribution, Sample
 from jaxgkm.methods.criterion import Theta
 from jaxgkm.methods.estimator import MEstimator
-from jaxgkm.methods.options import most_steps, trimming
+from jaxgkm.methods.options import most_steps, trimmed_share, trimming
 from jaxgkm.methods.sample_fit import fit_at
 from jaxgkm.methods.solver import KMeansSolver, default_effort
 from jaxgkm.penalties import Custom, Penalty, Squared
@@ -95,11 +95,15 @@ class GeneralizedKMeans(MEstimator):
         if not (self.trims or self.n_trimmed):
             return self
         n = len(F.x)
-        alpha, count = trimming(self.alpha, self.n_trimmed, n, F.weights)
+        alpha = trimmed_share(self.alpha, self.n_trimmed, n, F.weights)
         if F.weights is None and (self.n_trimmed or 0) >= n:
             raise ValueError(f"n_trimmed must be less than the {n} rows, but is {self.n_trimmed}")
-        total = n if F.weights is None else F.weights.sum()
-        return GeneralizedKMeans(self.k, self.penalty, alpha + count / total)
+        return GeneralizedKMeans(self.k, self.penalty, alpha)
+
+    def _counting(self, n: int, p: int) -> "GeneralizedKMeans":
+        count = int(trimming(self.alpha, self.n_trimmed, n, None)[1])
+        options = self.n_starts, self.max_iter, self.tol
+        return GeneralizedKMeans(self.k, self.penalty, 0.0, count, *options)
 
     def _solver(
         self, n: int, p: int, weights: Any = None, n_groups: int = 1, fewest: int | None = None

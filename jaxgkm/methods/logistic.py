@@ -13,7 +13,9 @@ from jaxgkm._numerics.batching import chunk_size, each_sample
 from jaxgkm._numerics.derivatives import implicit_root
 from jaxgkm._numerics.fusion import in_one_kernel, materialized
 from jaxgkm._numerics.matrices import cholesky, diagonal, inner, is_flat
-from jaxgkm._numerics.status import Status, failed, first_status
+from jaxgkm._numerics.precision import detached, is_traced, prepared
+from jaxgkm._numerics.status import Status, failed, first_status, report
+from jaxgkm.distributions import Distribution
 from jaxgkm.methods.base import Fit, Solver
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.discriminant import (
@@ -25,6 +27,8 @@ from jaxgkm.methods.discriminant import (
     memberships,
 )
 from jaxgkm.methods.gaussian.sheets import Units
+from jaxgkm.methods.limit import Limit
+from jaxgkm.methods.log_odds import best_odds, limit_of_odds, moving_odds
 from jaxgkm.methods.mass import Mass
 from jaxgkm.rules import Discriminant
 
@@ -48,6 +52,23 @@ class Logistic(Supervised):
                 f" are separated perfectly, but n is {n}"
             )
         return LogisticSolver(n_groups)
+
+    def _best(self, F: Distribution) -> tuple[Array, DiscriminantFit, Any]:
+        self._require_model(F)
+        # Two slopes span a plane, in which the integrals are exact in any dimension.
+        scramble = F._scramble() if F.n_groups > 3 else None
+        beta, fit = best_odds(detached(prepared(F._unperturbed)), scramble)
+        report(fit.status, "fit")
+        return beta, fit, scramble
+
+    def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:
+        beta, fit, scramble = self._best(F)
+        moving = F._is_perturbed or is_traced(prepared(F))
+        return moving_odds(F, beta, fit, scramble) if moving else fit
+
+    def _limit(self, F: Distribution, key: PRNGKeyArray | None) -> Limit:
+        beta, fit, scramble = self._best(F)
+        return limit_of_odds(F, beta, fit.status, scramble)
 
 
 class _Design(NamedTuple):

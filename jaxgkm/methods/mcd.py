@@ -1,7 +1,7 @@
 """The minimum covariance determinant estimator of location and scatter."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
-from scipy.special import expit, gammainc, gammaincinv
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import chunk_size, each_sample
@@ -25,12 +24,21 @@ from jaxgkm._numerics.matrices import (
 )
 from jaxgkm._numerics.precision import concrete, machine_epsilon, prepared
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
-from jaxgkm.methods.base import Fit, Method, Solver
+from jaxgkm.distributions import Distribution, Sample
+from jaxgkm.methods.base import Solver
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.distances import root
+from jaxgkm.methods.gaussian.equations import Frame
 from jaxgkm.methods.gaussian.fit import GaussianFit, in_data_units
 from jaxgkm.methods.gaussian.likelihood import Model
+from jaxgkm.methods.gaussian.optimum import NormalMethod
 from jaxgkm.methods.gaussian.restriction import Restriction
+from jaxgkm.methods.gaussian.reweighted import (
+    RawEquations,
+    ReweightedEquations,
+    consistency_factor,
+    reweighting,
+)
 from jaxgkm.methods.gaussian.sheets import Units
 from jaxgkm.methods.gaussian.solver import Searcher, Start
 from jaxgkm.methods.labelling import trim
@@ -38,13 +46,8 @@ from jaxgkm.methods.mass import Mass
 from jaxgkm.methods.options import as_limits, floor_of_share
 from jaxgkm.methods.windows import tightest
 
-# The share of a normal sample that reweighting keeps.
-_LEVEL = 0.975
-# The consistency factor is a Chebyshev series in the logit of the share, within ± this.
-_LOGITS, _DEGREE = 24.0, 160
 
-
-class MCD(Method):
+class MCD(NormalMethod):
     """The mean and scatter of the h rows whose scatter has the least determinant (Rousseeuw, 1984).
 
     The scatter has the divisor h, and a factor that makes it consistent at the normal.
@@ -68,6 +71,8 @@ class MCD(Method):
     reweight: bool = eqx.field(static=True)
     n_starts: int | None = eqx.field(static=True)
     max_iter: int | None = eqx.field(static=True)
+    tol: None = eqx.field(static=True, repr=False)
+    trims: bool = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -82,10 +87,30 @@ class MCD(Method):
         keep = checks.as_number("keep", keep)
         self.keep = checks.require("keep", keep, lambda q: (q >= 0.5) & (q <= 1), "in [0.5, 1]")
         self.reweight = bool(checks.one_of("reweight", reweight, False, True))
-        self.n_starts, self.max_iter, _ = as_limits(n_starts, max_iter, None)
+        self.n_starts, self.max_iter, self.tol = as_limits(n_starts, max_iter, None)
+        self.trims = h is not None or bool(concrete(self.keep) != 1)
 
-    def _shapes_of(self, fit: Fit) -> tuple:
-        return (fit.weights, fit.covariances) if isinstance(fit, GaussianFit) else ()
+    def _model(self, p: int) -> Model:
+        return Model(np.int32(1), Restriction(), room=1)
+
+    def _for(self, F: Distribution) -> NormalMethod:
+        if self.h and not F.is_discrete:
+            raise ValueError("h counts the rows of a sample; give keep")
+        return super()._for(F)
+
+    def _counting(self, n: int, p: int) -> "MCD":
+        h = self.h or int(self._solver(n, p)._kept(Mass.of(None, n), p))
+        return MCD(h, self.keep, self.reweight, self.n_starts, self.max_iter)
+
+    def _trimmed_share(self, F: Distribution) -> Any:
+        if not isinstance(F, Sample):
+            return 1 - self.keep
+        mass, solver = Mass.of(F.weights, len(F.x)), self._solver(len(F.x), F.dimension, F.weights)
+        return jnp.maximum(1 - solver._kept(mass, F.dimension) / mass.total, 0)
+
+    def _equations(self, F: Distribution, frame: Frame, scramble: Any) -> RawEquations:
+        kind = ReweightedEquations if self.reweight else RawEquations
+        return kind(self._model(F.dimension), self.trims, F, frame, scramble)
 
     def _solver(self, n: int, p: int, weights: Any = None, n_groups: int = 1) -> "MCDSolver":
         if n <= p or (self.h or np.inf) <= p:
@@ -100,35 +125,11 @@ class MCD(Method):
         keep = self.keep
         if isinstance(known_keep := concrete(keep), np.ndarray):
             keep = float(str(known_keep))  # The decimal that was typed, even in float32.
-        model = Model(np.int32(1), Restriction(), room=1)
-        searcher = Searcher.of(model, n, p, self.n_starts, self.max_iter, None)
+        searcher = self._searcher(n, p)
         exact = p == 1 and 2 * (self.h or np.inf) >= total + 1
         return prepared(
             MCDSolver(searcher, self.h and float(self.h), keep, self.reweight, bool(exact))
         )
-
-
-def _factor(p: int, share: Any) -> Any:
-    """1 over the variance of a coordinate of N(0, I), within the ball that holds that share."""
-    return share / gammainc(p / 2 + 1, gammaincinv(p / 2, share))
-
-
-@cache
-def _series(p: int) -> tuple[float, ...]:
-    def log_factor(t: np.ndarray) -> np.ndarray:
-        return np.log(_factor(p, expit(_LOGITS * t)))
-
-    return tuple(np.polynomial.chebyshev.chebinterpolate(log_factor, _DEGREE))
-
-
-def consistency_factor(p: int, share: Float[Array, ""]) -> Float[Array, ""]:
-    """For a share that may be traced: JAX has no quantiles of χ²."""
-    inside = jnp.clip(
-        share, expit(1e-3 - _LOGITS), min(expit(_LOGITS - 1e-3), 1 - machine_epsilon())
-    )
-    angle = jnp.arccos(jax.scipy.special.logit(inside) / _LOGITS)
-    factor = jnp.exp((jnp.array(_series(p)) * jnp.cos(jnp.arange(_DEGREE + 1) * angle)).sum())
-    return jnp.where(share >= 1, 1, factor)
 
 
 def moments(
@@ -253,8 +254,9 @@ class MCDSolver(Solver):
         raw, squares = estimate(shares, gone, consistency_factor(p, h / mass.total), status)
         if not self.reweight:
             return raw
-        gone = squares > 2 * gammaincinv(p / 2, _LEVEL).item()
-        fit, _ = estimate(~gone * 1.0, gone, _factor(p, _LEVEL).item(), raw.status)
+        farthest, factor = reweighting(p)
+        gone = squares > farthest
+        fit, _ = estimate(~gone * 1.0, gone, factor, raw.status)
         return replace(fit, objective=nan_where(failed(fit.status), raw.objective), raw=raw)
 
 

@@ -48,3 +48,9 @@ def trimming(alpha: Any, n_trimmed: int | None, n: int, weights: Any) -> tuple[A
     if count and known is not None and (count >= known.sum(axis=-1)).all():
         raise ValueError(f"n_trimmed must be less than the total weight, but is {count}")
     return alpha, float(count)
+
+
+def trimmed_share(alpha: Any, n_trimmed: int | None, n: int, weights: Any) -> Any:
+    """Both of those, as one share."""
+    alpha, count = trimming(alpha, n_trimmed, n, weights)
+    return alpha + count / (n if weights is None else weights.sum())

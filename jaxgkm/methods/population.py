@@ -1,10 +1,12 @@
-"""A method's optimum and objective under a distribution, and their derivatives."""
+"""Methods that solve `Equations`: their fit to a distribution, its derivatives and its limit."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxgkm._numerics.derivatives import implicit_root, root_by_chord
 from jaxgkm._numerics.precision import (
@@ -14,209 +16,146 @@ from jaxgkm._numerics.precision import (
     is_traced,
     prepared,
 )
-from jaxgkm._numerics.quasi_random import peek_scramble, with_error
-from jaxgkm._numerics.sorting import lexical_order
-from jaxgkm._numerics.status import Status, failed, first_status, nan_where, report
-from jaxgkm.distributions import Distribution
-from jaxgkm.distributions.measure import Measure
-from jaxgkm.distributions.tuning import finer, full_accuracy
-from jaxgkm.methods.base import Fit
-from jaxgkm.methods.criterion import Criterion
-from jaxgkm.methods.descent import linearised
-from jaxgkm.methods.junctions import has_junction
-from jaxgkm.methods.search import search
-from jaxgkm.methods.starts import start_at
-from jaxgkm.penalties import Absolute
-
-if TYPE_CHECKING:
-    from jaxgkm.methods.estimator import MEstimator
+from jaxgkm._numerics.quasi_random import peek_scramble
+from jaxgkm._numerics.staging import is_float
+from jaxgkm._numerics.status import Status, failed, nan_where, report
+from jaxgkm.distributions import Distribution, Sample
+from jaxgkm.distributions.elliptical import dot
+from jaxgkm.distributions.tuning import full_accuracy
+from jaxgkm.methods.base import Fit, Method
+from jaxgkm.methods.equations import Equations, Optimum
+from jaxgkm.methods.limit import Limit, Scatter, infinite_or_failed
+from jaxgkm.methods.sandwich import linear_limit, sandwich
 
 
-class _Optimum(NamedTuple):
-    z: Float[Array, " z"]
-    stuck: Bool[Array, " k"]
-    pinned: Bool[Array, ""]
-    junction: Bool[Array, ""]
-    noise: Float[Array, ""]
-    levels: Int[Array, "components cells 3"] | None
-    fit: Fit
+class Solvable(Method):
+    """Its first three methods are called from compiled code."""
+
+    @abstractmethod
+    def _optimum(self, F: Distribution, key: PRNGKeyArray, init: Any, scramble: Any) -> Optimum:
+        """The global one, without derivatives."""
+
+    @abstractmethod
+    def _optimum_of(self, F: Sample, fit: Fit) -> Optimum:
+        """From a fit to data."""
+
+    @abstractmethod
+    def _equations(self, F: Distribution, frame: Any, scramble: Any) -> Equations: ...
+
+    def _for(self, F: Distribution) -> "Solvable":
+        """The method as it applies to F."""
+        return self
+
+    def _scramble(self, F: Distribution) -> ArrayLike | None:
+        return F._scramble()
+
+    def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:
+        method, optimum, scramble = _searched(self, F, key, init, strict=F._is_perturbed)
+        if F._order > 1 and concrete(optimum.junction):
+            raise ValueError(
+                "there is no second-order influence function: four cells meet at one corner, which"
+                " contamination splits one way or the other"
+            )
+        if F._is_perturbed or is_traced((method, prepared(F))):
+            return _differentiable(method, F, optimum, scramble)
+        return optimum.fit
+
+    def _sample_limit(self, F: Sample, fit: Fit, key: PRNGKeyArray | None) -> Limit:
+        return sandwich(self._for(F), F, fit)
+
+    def _limit(self, F: Distribution, key: PRNGKeyArray | None) -> Limit:
+        if isinstance(F, Sample):
+            return self._sample_limit(F, self._fit_sample(F, key), key)
+        method, optimum, scramble = _searched(self, F, key, None, strict=True)
+        return _limit(method, F, optimum, scramble, moving=is_traced((method, prepared(F))))
 
 
-def _scramble(method: "MEstimator", F: Distribution) -> ArrayLike | None:
-    return F._scramble(reducible=method._penalty is not None and method.k <= 2)
+def require_regular(status: Any, strict: bool) -> None:
+    """Report a search's status. If it is `strict`, a doubt is an error too."""
+    known = concrete(status)
+    if strict and known and not failed(known):
+        raise ValueError(f"there is no influence function: {Status(int(known)).message}")
+    report(status, "fit")
 
 
-def fit_population(
-    method: "MEstimator", F: Distribution, key: PRNGKeyArray | None, init: Array | None
-) -> Fit:
-    method, scramble = prepared(method), peek_scramble() if F.dimension > 3 else None
+def _searched(
+    method: Solvable, F: Distribution, key: PRNGKeyArray | None, init: Any, strict: bool
+) -> tuple[Solvable, Optimum, Any]:
+    method, scramble = prepared(method._for(F)), peek_scramble() if F.dimension > 3 else None
     optimum = _find_optimum(*detached((method, F._unperturbed, key, init, scramble)))
     noise = concrete(optimum.noise)
     if noise is None or noise > 100 * full_accuracy():
         # The directions may have been quasi-random, so the result must be replicated.
-        _scramble(method, F)
-    status = concrete(optimum.fit.status)
-    if F._is_perturbed and status in (Status.NOT_CONVERGED, Status.TIED, Status.SINGULAR):
-        raise ValueError(f"there is no influence function: {Status(int(status)).message}")
-    report(optimum.fit.status, "fit")
-    if F._order > 1 and concrete(optimum.junction):
-        raise ValueError(
-            "there is no second-order influence function: four cells meet at one corner, which"
-            " contamination splits one way or the other"
-        )
-    if F._is_perturbed or is_traced((method, prepared(F))):
-        return _differentiable(method, F, optimum, scramble)
-    return optimum.fit
-
-
-def _as_fit(criterion: Criterion, z: Array, objective: Array, status: Array) -> Fit:
-    z, objective = nan_where(failed(status), (z, objective))
-    others = criterion.theta(z)
-    centers = others.pop("centers") + criterion.origin
-    value: Any = objective if criterion.method.has_loss else None
-    return Fit(centers, value, None, status, criterion.radius(z), others or None)
+        method._scramble(F)
+    require_regular(optimum.fit.status, strict)
+    return method, optimum, scramble
 
 
 @compiled_quadrature
-def _find_optimum(
-    method: "MEstimator",
+def _find_optimum(method: Solvable, F: Distribution, key: Any, init: Any, scramble: Any) -> Optimum:
+    return method._optimum(F, jax.random.key(0) if key is None else key, init, scramble)
+
+
+def moving_root(
+    equations: Callable[[Array, bool], Array],
+    root: Float[Array, " z"],
     F: Distribution,
-    key: PRNGKeyArray | None,
-    init: Array | None,
-    scramble: Array | None,
-) -> _Optimum:
-    """The global optimum, without derivatives."""
-    criterion = Criterion(method, F, scramble)
-    measure, penalty = criterion.clean, criterion.penalty
-    key = jax.random.key(0) if key is None else key
-    if F.is_discrete:
-        return _on_atoms(criterion, key, init)
-
-    best, tied = search(criterion, key, init)
-    z, stuck, levels = best.z, best.stuck, best.levels
-    if init is None and penalty is not None:
-        # Coordinates that agree but for the search's error leave the order to the next one.
-        blur = measure.scale * (1e-6 + 30 * best.noise)
-        order = lexical_order(criterion.centers(z), blur)
-        z, stuck = criterion.with_centers(z, criterion.centers(z)[order]), stuck[order]
-        levels = None if levels is None else levels[:, order]
-
-    integrals = criterion.status(z, best.status)
-    status = first_status(
-        (_too_few_values(criterion), Status.TOO_FEW_VALUES),
-        (failed(integrals), integrals),
-        (~best.converged, Status.NOT_CONVERGED),
-        (best.flat, Status.SINGULAR),
-        (tied, Status.TIED),
-    )
-    fit = _as_fit(criterion, z, best.objective, status)
-    return _Optimum(z, stuck, best.pinned, has_junction(criterion, z), best.noise, levels, fit)
+    exists: Any,
+) -> Float[Array, " z"]:
+    """Give it the derivatives of `equations(z, clean)`, where `clean` leaves out a perturbation."""
+    if F._is_perturbed and not F._is_transformed:
+        inverse = nan_where(~exists, jnp.linalg.inv(jax.jacfwd(lambda z: equations(z, True))(root)))
+        return root_by_chord(lambda z: equations(z, False), root, inverse, F._order)
+    return implicit_root(lambda z: equations(z, False), F._anchored(root), exists)
 
 
-def _on_atoms(criterion: Criterion, key: PRNGKeyArray, init: Array | None) -> _Optimum:
-    """A law of point masses alone is a sample with weights."""
-    method, measure, no = criterion.method, criterion.clean, jnp.array(False)
-    solver = method._solver(len(measure.masses), criterion.shape[1], measure.masses)
-    found = solver.fit_sample(measure.atoms, measure.masses, key, init)
-    z = criterion.pack({"centers": found.centers}, found.radius)
-    stuck = jnp.full(method.k, method._penalty is not None and method._penalty.is_sharp)
-    if criterion.shape[1] > 1 or type(method._penalty) is not Absolute:
-        atoms = measure.atoms.reshape(len(measure.masses), 1, -1)
-        stuck &= (atoms == found.centers[None]).all(axis=2).any(axis=0)
-    fit = _as_fit(criterion, z, found.objective, found.status)
-    return _Optimum(z, stuck, jnp.array(method.trims), no, jnp.zeros(()), None, fit)
+def valued(F: Distribution, fit: Fit, known: Fit) -> Fit:
+    """The fit under F, whose value is `known` from the unperturbed law."""
+
+    def leaf(moving: Any, value: Any) -> Any:
+        if moving is None:
+            return None
+        return F._valued(moving, value) if is_float(moving) else value
+
+    return jax.tree.map(leaf, fit, known, is_leaf=lambda node: node is None)
 
 
-def _too_few_values(criterion: Criterion) -> Bool[Array, ""]:
-    """Whether one point holds all the mass that is kept."""
-    measure = criterion.clean
-    if not measure.atoms.size:
-        return jnp.array(False)
-    atoms = measure.atoms.reshape(len(measure.masses), -1)
-    same = (atoms == atoms[jnp.argmax(measure.masses)][None]).all(axis=1)
-    rest = measure.weights.sum() + jnp.where(same, 0.0, measure.masses).sum()
-    return (rest <= criterion.method.alpha) & ((criterion.method.k > 1) | criterion.method.trims)
+def _root(system: Equations, F: Distribution, optimum: Optimum, smooth: Callable) -> Array:
+    """The optimum, with the derivatives of its estimating equation, the paper's (2)."""
+    status, (stuck, pins) = optimum.fit.status, system.pins(optimum)
 
-
-@compiled_quadrature
-def _differentiable(
-    method: "MEstimator", F: Distribution, optimum: _Optimum, scramble: Array | None
-) -> Fit:
-    """Give the optimum the derivatives of its estimating equation, the paper's (2)."""
-    criterion, status = Criterion(method, F, scramble), optimum.fit.status
-    levels = optimum.levels
-    if levels is not None and F._order > 1:
-        # The rules were tuned on values, and a second derivative loses more digits than a first.
-        levels = jnp.where(
-            optimum.noise > 100 * full_accuracy(), levels, finer(levels, F.dimension)
-        )
-    smooth = criterion.remembered(levels)
-    # A stuck centre is no root of the score: it follows its atom.
-    pins = criterion.clean.follow_atoms(criterion.centers(optimum.z))[1]
-    stuck = jnp.zeros(optimum.z.shape, bool).at[: pins.size].set(optimum.stuck.repeat(F.dimension))
-    pins = criterion.with_centers(optimum.z, pins)
-
-    def equations(z: Array, measure: Measure = criterion.measure) -> Array:
-        return jnp.where(stuck, z - pins, criterion.total(smooth(z), z, optimum.pinned, measure)[1])
+    def equations(z: Array, clean: bool) -> Array:
+        measure = system.clean if clean else system.measure
+        return jnp.where(stuck, z - pins, system.total(smooth(z), z, optimum.pinned, measure)[1])
 
     # At a tie the returned branch has derivatives, but contamination would switch branches.
-    harmless_tie = (status == Status.TIED) & (not F._is_perturbed)
-    exists = ((status == Status.SUCCESS) | harmless_tie) & ~(optimum.junction & (F._order > 1))
-    if F._is_perturbed and not F._is_transformed:
-        inverse = jnp.linalg.inv(jax.jacfwd(equations)(optimum.z, criterion.clean))
-        z = root_by_chord(equations, optimum.z, nan_where(~exists, inverse), F._order)
-    else:
-        z = implicit_root(equations, F._anchored(optimum.z), exists)
-    objective = criterion.total(smooth(z), z, optimum.pinned, criterion.measure)[0]
-    objective = F._valued(objective, optimum.fit.objective) if method.has_loss else objective
-    return _as_fit(criterion, z, objective, status)
-
-
-def population_objective(method: "MEstimator", centers: Array, F: Distribution) -> Float[Array, ""]:
-    method = prepared(method)
-
-    def compute() -> Array:
-        scramble = _scramble(method, F)
-        *found, status = _survey(*detached((method, centers, F._unperturbed, scramble)))
-        report(status, "compute the objective")
-        return _objective(method, centers, F, scramble, *found, status)
-
-    return with_error(compute, return_error=False)
+    harmless = ((status == Status.TIED) | (status == Status.EMPTY_CLUSTER)) & (not F._is_perturbed)
+    exists = ((status == Status.SUCCESS) | harmless) & ~(optimum.junction & (F._order > 1))
+    return moving_root(equations, optimum.z, F, exists)
 
 
 @compiled_quadrature
-def _survey(
-    method: "MEstimator", centers: Array, F: Distribution, scramble: Array | None
-) -> tuple[Array, Bool[Array, ""], Array | None, Int[Array, ""]]:
-    """Any trimming radius and whether it is pinned; and the integrals' levels and status."""
-    criterion, pinned = Criterion(method, F, scramble), jnp.array(False)
-    z = (centers - criterion.origin).ravel()
-    if method.trims:
-        start = start_at(criterion, criterion.centers(z))
-        z, pinned, sums, _ = linearised(criterion, start, jnp.asarray(full_accuracy()))
-    else:
-        sums = criterion.smooth(z)
-    return z[centers.size :], pinned, sums.levels, criterion.status(z, sums.status)
+def _differentiable(method: Solvable, F: Distribution, optimum: Optimum, scramble: Any) -> Fit:
+    system = method._equations(F, optimum.frame, scramble)
+    smooth, measure = system.near(optimum, F._order), system.measure
+    z = _root(system, F, optimum, smooth)
+    sums = system.sums(dot(measure.weights, smooth(z)), z, optimum.pinned, measure)[0]
+    return valued(F, system.as_fit(z, sums, optimum.fit.status), optimum.fit)
 
 
 @compiled_quadrature
-def _objective(
-    method: "MEstimator",
-    centers: Array,
-    F: Distribution,
-    scramble: Array | None,
-    radius: Array,
-    pinned: Array,
-    levels: Array | None,
-    status: Array,
-) -> Float[Array, ""]:
-    criterion = Criterion(method, F, scramble)
-    smooth = criterion.remembered(levels)
-
-    def total(radius: Array) -> tuple[Array, Array]:
-        z = jnp.append(centers - criterion.origin, radius)
-        return criterion.total(smooth(z), z, pinned, criterion.measure)
-
-    if method.trims:
-        radius = implicit_root(lambda radius: total(radius)[1][-1:], F._anchored(radius))
-    return nan_where(failed(status) | jnp.isnan(centers).any(), total(radius)[0])
+def _limit(
+    method: Solvable, F: Distribution, optimum: Optimum, scramble: Any, *, moving: bool
+) -> Limit:
+    system = method._equations(F, optimum.frame, scramble)
+    smooth, measure = system.near(optimum, 1 + moving), system.measure
+    z = _root(system, F, optimum, smooth) if moving else optimum.z
+    slopes, sums = jax.jacfwd(lambda z: (dot(measure.weights, smooth(z)),) * 2, has_aux=True)(z)
+    (products, status), mean = system.products(z), sums.at[1].set(0.0)
+    if measure.atoms.size:
+        terms = system.terms_at(z, measure.atoms).at[:, 1].set(0.0)
+        products += dot(terms.T * measure.masses[None], terms)
+        mean += dot(measure.masses, terms)
+    infinite, status = infinite_or_failed(status)
+    scatter = Scatter.of(products, mean, infinite)
+    return linear_limit(system, optimum._replace(z=z), measure, sums, slopes, scatter, status)

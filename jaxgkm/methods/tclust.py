@@ -16,20 +16,23 @@ from jaxgkm._numerics.matrices import diagonal, flatness, is_flat, least_varianc
 from jaxgkm._numerics.precision import concrete, prepared
 from jaxgkm._numerics.sorting import ascending, lexical_order
 from jaxgkm._numerics.status import Status, failed, first_status, nan_where
-from jaxgkm.methods.base import Fit, Method, Solver
+from jaxgkm.distributions import Distribution, Sample
+from jaxgkm.methods.base import Fit, Solver
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.distances import root
+from jaxgkm.methods.gaussian.equations import Frame, NormalEquations
 from jaxgkm.methods.gaussian.fit import GaussianFit, Rows, in_data_units
 from jaxgkm.methods.gaussian.likelihood import Model
+from jaxgkm.methods.gaussian.optimum import NormalMethod
 from jaxgkm.methods.gaussian.restriction import Determinants, Eigenvalues
 from jaxgkm.methods.gaussian.solver import Found, Searcher, Start
 from jaxgkm.methods.labelling import trim
 from jaxgkm.methods.mass import Mass
-from jaxgkm.methods.options import as_alpha, as_limits, trimming
+from jaxgkm.methods.options import as_alpha, as_limits, trimmed_share, trimming
 from jaxgkm.rules import Quadratic
 
 
-class TClust(Method):
+class TClust(NormalMethod):
     """The weights, centres and covariances that maximise Σ log w_j φ(x; t_j, S_j) over the rows
     that are kept (García-Escudero, Gordaliza, Matrán and Mayo-Iscar, 2008).
 
@@ -63,6 +66,7 @@ class TClust(Method):
     n_starts: int | None = eqx.field(static=True)
     max_iter: int | None = eqx.field(static=True)
     tol: Float[ArrayLike, ""] | None
+    trims: bool = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -93,17 +97,41 @@ class TClust(Method):
         self.likelihood = checks.one_of("likelihood", likelihood, "classification", "mixture")
         self.equal_weights = bool(checks.one_of("equal_weights", equal_weights, False, True))
         self.n_starts, self.max_iter, self.tol = as_limits(n_starts, max_iter, tol)
+        self.trims = bool(self.n_trimmed) or bool(concrete(self.alpha) != 0)
 
-    def _shapes_of(self, fit: Fit) -> tuple:
-        return (fit.weights, fit.covariances) if isinstance(fit, GaussianFit) else ()
+    def _model(self, p: int) -> Model:
+        # On the line the two restrictions are the same.
+        restriction = (
+            Eigenvalues(self.restr_factor)
+            if self.restriction == "eigen" or p == 1
+            else Determinants(self.restr_factor, self.shape_factor)
+        )
+        mixture = self.likelihood == "mixture"
+        return Model(np.int32(self.k), restriction, self.k, mixture, self.equal_weights)
+
+    def _for(self, F: Distribution) -> NormalMethod:
+        if self.n_trimmed and not isinstance(F, Sample):
+            raise ValueError("n_trimmed counts the rows of a sample; give alpha")
+        return super()._for(F)
+
+    def _counting(self, n: int, p: int) -> "TClust":
+        count = int(trimming(self.alpha, self.n_trimmed, n, None)[1])
+        options = {name: value for name, value in vars(self).items() if name != "trims"}
+        return TClust(**options | {"alpha": None, "n_trimmed": count})
+
+    def _trimmed_share(self, F: Distribution) -> Any:
+        if not isinstance(F, Sample):
+            return self.alpha
+        return trimmed_share(self.alpha, self.n_trimmed, len(F.x), F.weights)
+
+    def _equations(self, F: Distribution, frame: Frame, scramble: Any) -> NormalEquations:
+        return NormalEquations(self._model(F.dimension), self.trims, F, frame, scramble)
 
     def _solver(
         self, n: int, p: int, weights: Any = None, n_groups: int = 1, room: int | None = None
     ) -> "TClustSolver":
         """Solvers with the same `room` for clusters share one program."""
         alpha, count = trimming(self.alpha, self.n_trimmed, n, weights)
-        # On the line the two restrictions are the same.
-        by_eigenvalues = self.restriction == "eigen" or p == 1
         known = concrete(count) if weights is None else None
         kept = n if known is None else max(n - int(known), 0)
         if kept <= self.k:
@@ -111,20 +139,12 @@ class TClust(Method):
                 f"too few rows: {kept} of {n} are kept, so they are concentrated on k = {self.k}"
                 " points or fewer, and the likelihood is unbounded; lower k, or trim fewer"
             )
-        if not by_eigenvalues and self.shape_factor is None and kept <= self.k * p:
+        if self._model(p).restriction.is_affine and kept <= self.k * p:
             raise ValueError(
                 f"too few rows for the dimension: {kept} are kept, but k = {self.k} clusters with"
                 f" p = {p} need more than {self.k * p}, or else a shape_factor"
             )
-        restriction = (
-            Eigenvalues(self.restr_factor)
-            if by_eigenvalues
-            else Determinants(self.restr_factor, self.shape_factor)
-        )
-        mixture = self.likelihood == "mixture"
-        model = Model(np.int32(self.k), restriction, room or self.k, mixture, self.equal_weights)
-        searcher = Searcher.of(model, n, p, self.n_starts, self.max_iter, self.tol)
-        return prepared(TClustSolver(searcher, alpha, count))
+        return prepared(TClustSolver(self._searcher(n, p, room), alpha, count))
 
 
 def _as_factor(name: str, value: Any) -> Any:

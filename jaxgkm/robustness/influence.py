@@ -66,28 +66,37 @@ def influence(
     if F.is_discrete and not local:
         raise ValueError(
             "on a Sample the derivative in ε holds the partition fixed, which is unfit for"
-            " inference. Use a smooth model, a sensitivity curve or a bootstrap; or pass"
+            " inference. Use smooth(sample), sensitivity_curve or bootstrap; or pass"
             " local=True to get it anyway"
         )
     x, point = checks.as_locations("x", x, F.dimension), checks.point_shape(F.dimension)
-    (F, points), label = prepared((F, x.reshape(-1, *point))), as_group(F, group)
-    transformed = transforming()
-
-    def contaminated(eps: Array, point: Sample) -> PyTree:
-        return real_parts(functional(Perturbed(F, point, eps, label, transformed, order)))
+    points = prepared(x.reshape(-1, *point))
 
     def compute() -> PyTree:
-        # Tracing runs the search for each optimum, once; what depends on ε and x is left over.
-        staged = Staged(contaminated, number_like(), Sample(points[:1]), owner=functional)
-        if transformed:
-            result = map_chunks(_KERNELS[order], staged, points, _POINTS)
-        else:
-            leaves, form = jax.tree.flatten(staged)
-            result = map_chunks(_apply, _at_model(leaves, form, order, point), points, _POINTS)
+        result = influence_curve(functional, F, order, group)(points)
         _require_finite(result, points, functional, F)
         return result if x.shape != point else jax.tree.map(lambda leaf: leaf[0], result)
 
     return with_error(compute, return_error)
+
+
+def influence_curve(
+    functional: Functional, F: Distribution, order: int, group: int | None
+) -> Callable[[Float[Array, "m *p"]], PyTree]:
+    """Do the work that all points share, and return a function of some."""
+    F, label, transformed = prepared(F), as_group(F, group), transforming()
+    point = checks.point_shape(F.dimension)
+
+    def contaminated(eps: Array, point: Sample) -> PyTree:
+        return real_parts(functional(Perturbed(F, point, eps, label, transformed, order)))
+
+    # Tracing runs the search for each optimum, once; what depends on ε and x is left over.
+    like = Sample(prepared(np.zeros((1, *point))))
+    staged = Staged(contaminated, number_like(), like, owner=functional)
+    if transformed:
+        return partial(map_chunks, _KERNELS[order], staged, size=_POINTS)
+    leaves, form = jax.tree.flatten(staged)
+    return partial(map_chunks, _apply, _at_model(leaves, form, order, point), size=_POINTS)
 
 
 def real_parts(value: PyTree) -> PyTree:

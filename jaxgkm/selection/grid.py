@@ -14,12 +14,13 @@ from tqdm.auto import tqdm
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import in_threads
 from jaxgkm._numerics.fusion import in_one_kernel
-from jaxgkm._numerics.precision import eager_float64, is_traced, precise
+from jaxgkm._numerics.precision import eager_float64, precise
 from jaxgkm._numerics.status import Status, failed, report, warn
 from jaxgkm._numerics.tiles import kernel
-from jaxgkm.distributions.base import Distribution, Sample, as_distribution
+from jaxgkm.distributions.base import Sample
 from jaxgkm.methods import GaussianFit, TClust
-from jaxgkm.methods.fitting import key_or_default, require_room_for
+from jaxgkm.methods.base import key_or_default
+from jaxgkm.methods.fitting import as_rows
 from jaxgkm.methods.gaussian.concentration import Solution
 from jaxgkm.methods.gaussian.fit import Rows
 from jaxgkm.methods.gaussian.solver import KEPT, Found, Start
@@ -33,12 +34,7 @@ SWEEPS = 2
 
 def as_sample(data: Any) -> Sample:
     """A copy, since a grid labels its rows only when asked to."""
-    if isinstance(data, Distribution) and not isinstance(data, Sample):
-        raise ValueError(f"data must be rows or a Sample, not a {type(data).__name__}")
-    if is_traced(data):
-        raise ValueError("a grid runs its own loop, so it cannot be under jit, vmap or grad")
-    require_room_for("data", data.x if isinstance(data, Sample) else data, axes=1)
-    return jax.tree.map(np.array, as_distribution("data", data))
+    return jax.tree.map(np.array, as_rows(data, looping="a grid"))
 
 
 def as_axis(name: str, values: Any) -> tuple:

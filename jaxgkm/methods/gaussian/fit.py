@@ -23,6 +23,8 @@ from jaxgkm.rules import Quadratic, costs_from
 class GaussianFit(Fit):
     """A fit by `TClust` or `MCD`. Its distances are Mahalanobis distances, not squared.
 
+    A fit to a distribution has None for what belongs to rows, and for a threshold without trimming.
+
     Attributes:
         weights: Each cluster's share of the mass that is kept.
         covariances: They meet the restriction.
@@ -72,6 +74,8 @@ class GaussianFit(Fit):
         if self.is_batch:
             return jax.vmap(lambda fit: fit.is_trimmed(x))(self)
         logs = self.log_densities(x)
+        if self.threshold is None:
+            return jnp.zeros(logs.shape[:-1], bool)
         # The row that set the threshold must not fall below it by rounding.
         slack = np.finfo(self.centers.dtype).eps ** 0.6 * (1 + abs(self.threshold))
         return (jax.nn.logsumexp if self.mixture else jnp.max)(logs, -1) < self.threshold - slack
@@ -80,8 +84,8 @@ class GaussianFit(Fit):
         return replace(super()._shifted(by), raw=self.raw and self.raw._shifted(by))
 
     def _remarks(self) -> Iterator[str]:
-        assert self.labels is not None
-        yield f"Trimmed: {np.sum(self.labels < 0):,} of the rows"
+        if self.labels is not None:
+            yield f"Trimmed: {np.sum(self.labels < 0):,} of the rows"
         if self.restricted is not None:
             state, ratio = "active" if self.restricted else "not active", self.unrestricted_factor
             yield f"Restriction: {state}; the ratio would be {ratio:.4g} without it"

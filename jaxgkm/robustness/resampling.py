@@ -1,0 +1,241 @@
+"""Refits of changed data, with their clusters matched to the first fit's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+from scipy.optimize import linear_sum_assignment
+
+from jaxgkm._numerics import checks
+from jaxgkm._numerics.precision import as_numpy, eager_float64
+from jaxgkm._numerics.printing import progress_bar, table
+from jaxgkm._numerics.status import Status, failed, report_batch
+from jaxgkm.distributions import Sample
+from jaxgkm.distributions.contamination import as_group
+from jaxgkm.methods import Fit, Method
+from jaxgkm.methods.base import key_or_default
+from jaxgkm.methods.batch import Batch
+from jaxgkm.methods.fitting import as_rows, fit_each
+from jaxgkm.robustness.asymptotics import Statistic, centers_of
+from jaxgkm.robustness.inference import fitted
+from jaxgkm.robustness.influence import Functional, real_parts
+
+# The numbers in the samples that are held at one time.
+_VALUES = 2**20
+_OF_ROWS, _OF_CLUSTERS = (
+    ("labels", "posteriors", "mahalanobis"),
+    ("centers", "weights", "covariances", "radius"),
+)
+
+
+def _without_rows(fit: Any) -> Any:
+    changes = {field.name: None for field in fields(fit) if field.name in _OF_ROWS}
+    raw = getattr(fit, "raw", None)
+    return replace(fit, **changes, **({} if raw is None else {"raw": _without_rows(raw)}))
+
+
+def _matched(fits: Any, first: Fit, labels: np.ndarray, weights: Any) -> Fit:
+    """Pair the clusters that share the most rows; then, of those that share none, the nearest.
+
+    `labels` are the first fit's, for the rows of each sample.
+    """
+    count, k = fits.centers.shape[:2]
+    cells = (np.arange(count)[:, None] * (k + 1) + labels + 1) * (k + 1) + fits.labels + 1
+    shared = np.bincount(
+        cells.ravel(), weights if weights is None else weights.ravel(), count * (k + 1) ** 2
+    )
+    shared = shared.reshape(count, k + 1, k + 1)[:, 1:, 1:]
+    gaps = np.nan_to_num(abs(first.centers[None, :, None] - fits.centers[:, None]).max(axis=3))
+    costs = 1e-9 * gaps / (gaps.max() or 1) - shared / (shared.max() or 1)
+    order = np.arange(count)[:, None], np.array([linear_sum_assignment(c)[1] for c in costs])
+    moved = {name: getattr(fits, name, None) for name in _OF_CLUSTERS}
+    return replace(fits, **{name: a[order] for name, a in moved.items() if np.ndim(a) > 1})
+
+
+def _refits(
+    method: Method,
+    sample: Sample,
+    first: Fit,
+    batches: Callable[[range], tuple[Batch, np.ndarray]],
+    count: int,
+    key: Any,
+    progress: bool | None,
+) -> Fit:
+    """`batches` gives some of the samples, and the first fit's labels for their rows."""
+    size = min(
+        count, max(4, _VALUES // (np.size(sample.x) + 4 * first.centers.shape[0] * len(sample.x)))
+    )
+
+    def parts() -> Iterator[Fit]:
+        with progress_bar(count, "fits", progress) as bar:
+            for start in range(0, count, size):
+                batch, labels = batches(range(count)[start : start + size])
+                fits = fit_each(method, batch, key, n_groups=sample.n_groups, most=size)
+                if not method.supervised:
+                    fits = _matched(fits, first, labels, batch.weights)
+                bar.update(len(labels))
+                yield _without_rows(fits)
+
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts())
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """What `bootstrap` returns. Its summaries are of the centres, or of any other `statistic`.
+
+    Attributes:
+        fit: To the data itself.
+        fits: To every resample, along a first axis, with the clusters matched to those of `fit`.
+            What belongs to rows is left out.
+    """
+
+    fit: Fit
+    fits: Fit
+
+    @property
+    def failed(self) -> Bool[np.ndarray, " replicates"]:
+        """The resamples with no fit, or with an empty cluster. Summaries leave them out."""
+        return failed(self.fits.status) | (self.fits.status == Status.EMPTY_CLUSTER)
+
+    @property
+    def n_failed(self) -> int:
+        return int(self.failed.sum())
+
+    def values(self, statistic: Statistic = centers_of) -> Float[np.ndarray, "replicates *shape"]:
+        """For each resample that did not fail. The statistic must be a JAX function of one fit."""
+        if len(self.failed) - self.n_failed < 2:
+            code = np.bincount(self.fits.status).argmax()
+            raise ValueError(f"fewer than two resamples have a fit: {Status(code).message}")
+        if statistic is centers_of:
+            return np.asarray(self.fits.centers)[~self.failed]
+        with eager_float64():
+            return np.asarray(
+                jax.vmap(statistic)(jax.tree.map(lambda a: a[~self.failed], self.fits))
+            )
+
+    def standard_errors(self, statistic: Statistic = centers_of) -> Float[np.ndarray, "k p"]:
+        return self.values(statistic).std(axis=0, ddof=1)
+
+    def interval(
+        self, level: float = 0.95, statistic: Statistic = centers_of
+    ) -> Float[np.ndarray, "2 k p"]:
+        """The lower and the upper ends of percentile intervals."""
+        checks.require(
+            "level", checks.as_number("level", level), lambda q: (q > 0) & (q < 1), "in (0, 1)"
+        )
+        return np.quantile(self.values(statistic), [(1 - level) / 2, (1 + level) / 2], axis=0)
+
+    def __str__(self) -> str:
+        columns = self.fit.centers, self.standard_errors(), *self.interval()
+        rows = [
+            [*map(str, place), *(f"{column[place]:.5g}" for column in columns)]
+            for place in np.ndindex(self.fit.centers.shape)
+        ]
+        title = f"{len(self.failed):,} resamples, of which {self.n_failed:,} failed"
+        return "\n".join(
+            [title, *table([["cluster", "column", "centre", "s.e.", "2.5%", "97.5%"], *rows])]
+        )
+
+
+def bootstrap(
+    method: Method,
+    data: Any,
+    replicates: int = 1000,
+    key: PRNGKeyArray | None = None,
+    *,
+    progress: bool | None = None,
+) -> Bootstrap:
+    """Draw rows with replacement, and search each resample in full, on every core.
+
+    Weights are frequencies: a resample has as many rows as their total. Rows keep their groups. A
+    resample that fails is counted and warned of.
+
+    Args:
+        key: For the resamples, and for each search.
+        progress: Whether to show a bar; by default after five seconds.
+    """
+    replicates = checks.as_count("replicates", replicates, 2)
+    with eager_float64():
+        sample = as_numpy(as_rows(data, looping="bootstrap"))
+        first, n = as_numpy(fitted(method, sample, key)), len(sample.x)
+        total = n if sample.weights is None else round(sample.weights.sum(dtype=float))
+        if sample.weights is not None and total < (sample.weights > 0).sum():
+            raise ValueError(
+                f"too few rows to resample: weights count as numbers of rows, but their total is"
+                f" {sample.weights.sum():g} for {n} rows; scale them to the size of the sample"
+            )
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key_or_default(key))))
+
+        def batches(part: range) -> tuple[Batch, np.ndarray]:
+            rows, weights = np.broadcast_to(np.arange(n), (len(part), n)), None
+            if sample.weights is None:
+                rows = rng.integers(n, size=rows.shape)
+            else:
+                shares = sample.weights.astype(float)
+                weights = rng.multinomial(total, shares / shares.sum(), len(part)).astype(float)
+            groups = None if sample.groups is None else sample.groups[rows]
+            return Batch(sample.x[rows], weights, groups), first.labels[rows]
+
+        fits = _refits(method, sample, first, batches, replicates, key, progress)
+    report_batch(fits.status)
+    return Bootstrap(first, fits)
+
+
+def sensitivity_curve(
+    functional: Method | Functional,
+    data: Any,
+    x: Float[ArrayLike, "m *p"],
+    group: int | None = None,
+    key: PRNGKeyArray | None = None,
+) -> PyTree[Float[Array, "m ..."]]:
+    """(n + 1) (T(data and x) − T(data)) for each point x: the influence of one more row, refitted.
+
+    Args:
+        functional: A method, whose centres are then T, with their clusters matched; or any function
+            of a `Sample`, as for `influence`.
+        group: The group that x belongs to.
+
+    >>> from jaxgkm import GeneralizedKMeans
+    >>> sensitivity_curve(GeneralizedKMeans(1), [1, 2, 3], [2, 10]).ravel()
+    array([0., 8.])
+    """
+    with eager_float64():
+        sample = as_numpy(as_rows(data, looping="sensitivity_curve"))
+        x, point = (
+            checks.as_locations("x", x, sample.dimension),
+            checks.point_shape(sample.dimension),
+        )
+        points, label = np.reshape(x, (-1, *point)), as_group(sample, group)
+        weights = None if sample.weights is None else np.append(sample.weights, 1)
+        groups = None if sample.groups is None else np.append(sample.groups, np.int32(label))
+
+        def with_each(points: np.ndarray) -> np.ndarray:
+            rows = np.broadcast_to(sample.x, (len(points), *sample.x.shape))
+            return np.concatenate([rows, points[:, None]], axis=1)
+
+        if isinstance(functional, Method):
+            if functional.supervised and group is None:
+                raise ValueError(f"{type(functional).__name__} needs the group of x; pass `group=`")
+            first = as_numpy(fitted(functional, sample, key))
+
+            def batches(part: range) -> tuple[Batch, np.ndarray]:
+                columns = weights, groups, np.append(first.labels, -1)
+                *others, labels = jax.tree.map(lambda a: np.tile(a, (len(part), 1)), columns)
+                return Batch(with_each(points[part]), *others), labels
+
+            fits = _refits(functional, sample, first, batches, len(points), key, None)
+            report_batch(fits.status)
+            before, after = first.centers, fits.centers
+        else:
+            samples = (
+                Sample(with_each(point[None])[0], weights, groups, n_groups=sample.n_groups)
+                for point in points
+            )
+            before = as_numpy(real_parts(functional(sample)))
+            after = jax.tree.map(lambda *a: np.stack(a), *map(real_parts, map(functional, samples)))
+    size = len(sample.x) + 1 if weights is None else weights.sum()
+    curve = jax.tree.map(lambda a, b: size * (a - b), after, before)
+    return curve if x.shape != point else jax.tree.map(lambda leaf: leaf[0], curve)
