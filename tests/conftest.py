@@ -1,8 +1,19 @@
+import os
+
 import jax
 import pytest
 
 # The library must not lean on silent broadcasting. x64 stays off, as it is for most users.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def share_compiled_code(tmp_path_factory):
+    """Compiling is most of the suite's time, and many files and both workers repeat programs."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
 
 
 @pytest.fixture

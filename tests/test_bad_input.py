@@ -169,8 +169,7 @@ INVALID = {
 }
 
 UNSUPPORTED = {
-    "arce is planned": lambda: gkm.arce,
-    "TClust can only be fitted to data": lambda: gkm.fit(gkm.TClust(2), F),
+    "plot is planned": lambda: gkm.plot,
     "has no derivatives": lambda: jax.grad(lambda x: gkm.fit(gkm.TClust(2), x).objective)(ROWS),
 }
 

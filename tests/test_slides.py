@@ -2,6 +2,7 @@ import csv
 
 import closing
 import conjecture
+import efficiency
 import opening
 import slide_figures
 import slides
@@ -14,6 +15,12 @@ def test_the_script_draws_every_figure(tmp_path):
         "closing",
         *slide_figures.FIGURES,
     }
+
+
+def test_the_efficiency_script_draws_every_figure(tmp_path, capsys):
+    efficiency.main(["--replicates", "20", "--out", str(tmp_path)], dimensions=[1], sizes=[500])
+    assert len(list(tmp_path.glob("*.png"))) == 6
+    assert "formula 0.3393" in capsys.readouterr().out
 
 
 def test_the_opening_shows_2_means_break_down_and_the_others_hold():

@@ -44,7 +44,7 @@ def find_changes(
         return ((jnp.ptp(points, axis=1) > resolution) & (rows < count)).any() & (count <= most)
 
     first = grid[PARTS * np.arange(most)[:, None] + np.arange(PARTS + 1)[None]]
-    points, count = lax.while_loop(unfinished, narrow, (first, np.int32(most)))
+    points, count = lax.while_loop(unfinished, narrow, (first, jnp.int32(most)))
     found = points[:, PARTS // 2]
     distinct = (rows < count) & (jnp.diff(found, prepend=-np.inf) > margin)
     found = jnp.where(rows < distinct.sum(), found[first_true(distinct, most)], grid[-1])

@@ -123,7 +123,7 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def as_numpy(tree: T) -> T:
+def as_numpy(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)
 
 

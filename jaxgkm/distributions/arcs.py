@@ -43,7 +43,7 @@ class Outline(NamedTuple):
     radii: Float[Array, " ends"]  # of the corner or the tangent at each; NaN if it does not move
     pairs: Int[Array, "ends 2"]  # the boundaries that meet there
     arcs: Int[Array, "arcs 2"]  # each one's panel and slot
-    count: Int[Array, ""]
+    n_arcs: Int[Array, ""]
     levels: Int[Array, " 2"]
     junction: Bool[Array, ""]  # more than two boundaries meet in a corner
 
@@ -104,7 +104,7 @@ class Slice:
         return find_changes(signature, grid, resolution, machine_epsilon() ** 0.6)
 
     def outline(self) -> Outline:
-        """Its count is negative if there are more corners or arcs than it has room for."""
+        """Its `n_arcs` is negative if there are more corners or arcs than it has room for."""
         angles, corners = self.changes(8 * machine_epsilon())
         most, boundaries = len(angles), jnp.asarray(self.still.boundaries, np.int32)
         ends = jnp.pad(angles, 1, constant_values=(0, np.pi))
@@ -215,7 +215,7 @@ class Slice:
 
         one = jnp.ones((1, 1))
         zero = jnp.zeros_like(jax.eval_shape(self._terms, jnp.ones((2, 1)), one, one))
-        inside, crossing = lax.fori_loop(0, outline.count * across, add_rays, (zero, zero))
+        inside, crossing = lax.fori_loop(0, outline.n_arcs * across, add_rays, (zero, zero))
         # Its value is 0, but for rounding.
         return inside + (crossing - lax.stop_gradient(crossing))
 
@@ -237,7 +237,7 @@ class Slice:
         blank = jnp.zeros_like(jax.eval_shape(at, outline.levels))
         start = outline.levels, np.int32(-1), blank, jnp.zeros(2)
         levels, _, sums, gaps = lax.while_loop(lambda state: state[1] < 2, climb, start)
-        error = jnp.where(outline.count < 0, np.inf, gaps.max())
+        error = jnp.where(outline.n_arcs < 0, np.inf, gaps.max())
         return outline._replace(levels=levels), sums, error
 
     def difference(self, sums: Array, others: Array) -> Float[Array, ""]:

@@ -1,7 +1,6 @@
 """The moments of a measure's components in each cell of a rule whose costs are quadratic."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.moments import quadratic_terms
 from jaxgkm.distributions.quadrics import Region, along
 from jaxgkm.distributions.slices import Plan, make_plan, moments
+from jaxgkm.distributions.space import each_cell
 
 
 class Partition(NamedTuple):
@@ -40,10 +40,7 @@ class Partition(NamedTuple):
         return region, lift
 
     def _each(self, measure: Measure, function: Callable[..., Any], *tables: Any) -> Any:
-        cells = jnp.arange(len(self.anchors), dtype=np.int32)
-        return measure.each(
-            lambda law, *rows: jax.vmap(partial(function, law))(cells, *rows), *tables
-        )
+        return each_cell(measure, len(self.anchors), function, *tables)
 
     def plan(
         self, measure: Measure, degree: int, scramble: ArrayLike | None, accuracy: ArrayLike

@@ -96,8 +96,8 @@ def _table(axis: Array, scramble: Any, accuracy: Array) -> tuple[Array, Array]:
         copies * (0 if scramble is None else scramble) + jnp.arange(copies)
     )
     rough = np.pad(rough, (0, copies * len(points) - len(rough)))
-    weights = jnp.where(accuracy > ROUGH, rough, np.tile(weights, copies) / copies)
-    return dot(jnp.asarray(points), turns).reshape(-1, d + 1), weights
+    chosen = jnp.where(accuracy > ROUGH, rough, np.tile(weights, copies) / copies)
+    return dot(jnp.asarray(points), turns).reshape(-1, d + 1), chosen
 
 
 def _azimuths(turns: Array, panels: Array, level: Array) -> tuple[Array, Array]:
@@ -188,9 +188,8 @@ def _around(
         return (gap > accuracy) & (size <= _AZIMUTHS) & (level < len(BLOCKS))
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(at, np.int32(0)))
-    _, gap, plan, _ = lax.while_loop(
-        unfinished, refine, (np.int32(0), jnp.full((), np.inf, float), *blank)
-    )
+    start: tuple = np.int32(0), jnp.full((), np.inf, float), *blank
+    _, gap, plan, _ = lax.while_loop(unfinished, refine, start)
     return plan._replace(error=plan.error + gap)
 
 

@@ -23,9 +23,7 @@ def cell_of(cells: Cells, j: Array, radius: Array | None = None) -> Cell:
     return Cell(pole, faces, rings, radius, cells.smooth)
 
 
-def each_cell(
-    measure: Measure, k: int, function: Callable[..., Integral], *tables: Array
-) -> Integral:
+def each_cell(measure: Measure, k: int, function: Callable[..., PyTree], *tables: PyTree) -> PyTree:
     """`function` of a law, a cell's index and their entry in each table, along those two axes."""
     return measure.each(
         lambda law, *rows: jax.vmap(partial(function, law))(jnp.arange(k), *rows), *tables

@@ -103,6 +103,11 @@ class Fit(Printable):
         """The fit to data that is moved by so much."""
         return replace(self, centers=self.centers + by[None])
 
+    def _without(self, *names: str) -> Self:
+        """With None for those of the fields that it has."""
+        changes: Any = {name: None for name in names if name in vars(self)}
+        return replace(self, **changes)
+
     def _remarks(self) -> Iterator[str]:
         """For the printed summary."""
         if self.radius is not None:

@@ -55,7 +55,7 @@ class _Terms:
             return self.at(x) if degree == 2 else self.at(x)[:, None] * self.at(x)[..., None]
 
         measure = self.measure
-        sums = over_atoms(measure, at) if measure.atoms.size else 0.0
+        sums = over_atoms(measure, at) if measure.atoms.size else jnp.zeros(())
         if measure.stacks:
             moments = whole_moments(measure, self.anchor, self.unit, degree)
             sums += jnp.tensordot(measure.weights, moments, 1, precision="highest")
@@ -68,7 +68,7 @@ class _Terms:
             self.anchor + self.unit * mean,
             scatter * jnp.outer(self.unit, self.unit),
         )
-        return Moments(centers[None], None, None, status, covariances=covariance[None])
+        return Moments(centers[None], jnp.zeros(()), None, status, covariances=covariance[None])
 
 
 @compiled

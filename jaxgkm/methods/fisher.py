@@ -147,7 +147,8 @@ def _of_groups(priors: Array | None, shares: Any, fits: list) -> DiscriminantFit
 def _limit_of_groups(priors: Array | None, shares: Any, limits: list[Limit], groups: Any) -> Limit:
     """The terms are the groups' indicators; then each group's own, over its share, within it."""
     shares, k = jnp.stack(shares), len(limits)
-    own, rows = [limit.scatter for limit in limits], None
+    own: list[Any] = [limit.scatter for limit in limits]
+    rows = None
     blocks = [scatter.covariance / share for scatter, share in zip(own, shares, strict=True)]
     if groups is not None:
         members = jax.nn.one_hot(groups, k)

@@ -1,7 +1,6 @@
 """A fit to first order: its influence at x is a linear function of some terms at x."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
@@ -54,7 +53,7 @@ class Limit(NamedTuple):
         """From the fit as a function of a shift in the terms' means."""
 
         def parts(shift: Array) -> tuple["Fit", "Fit"]:
-            fit = _bare(shifted(shift))
+            fit = shifted(shift)._without(*_DROPPED)
             return eqx.filter(fit, is_float), fit
 
         slopes, fit = jax.jacfwd(parts, has_aux=True)(jnp.zeros(len(scatter.infinite)))
@@ -64,12 +63,6 @@ class Limit(NamedTuple):
 
     def at(self, shift: Float[Array, " terms"]) -> "Fit":
         return eqx.apply_updates(self.fit, jax.tree.map(lambda a: dot(a, shift), self.slopes))
-
-
-def _bare(fit: "Fit") -> "Fit":
-    changes = {name: None for name in _DROPPED if hasattr(fit, name)}
-    raw = getattr(fit, "raw", None)
-    return replace(fit, **changes, **({} if raw is None else {"raw": _bare(raw)}))
 
 
 def infinite_or_failed(status: Array) -> tuple[Bool[Array, ""], Int[Array, ""]]:

@@ -158,7 +158,7 @@ class _Run(NamedTuple):
     beta: Array
     sums: Array
     step: Array
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     converged: Bool[Array, ""]
     status: Int[Array, ""]
 
@@ -177,15 +177,15 @@ def best_odds(F: Distribution, scramble: Any) -> tuple[Array, DiscriminantFit]:
         jacobian, (sums, status) = jax.jacfwd(score, has_aux=True)(beta)
         step = -jnp.linalg.solve(jacobian, odds.score(sums))
         size, before = (jnp.abs(s).max() / (1 + jnp.abs(beta).max()) for s in (step, run.step))
-        better = (run.count == 0) | (odds.loss(sums) <= odds.loss(run.sums)) | (before < 1e-3)
+        better = (run.steps == 0) | (odds.loss(sums) <= odds.loss(run.sums)) | (before < 1e-3)
         stalled = (size < machine_epsilon() ** 0.4) & (size > before / 2)
         converged = (size < machine_epsilon() ** 0.8) | stalled
-        onward = _Run(beta, sums, step, run.count + 1, converged, status)
-        back = run._replace(step=run.step / 2, count=run.count + 1)
+        onward = _Run(beta, sums, step, run.steps + 1, converged, status)
+        back = run._replace(step=run.step / 2, steps=run.steps + 1)
         return jax.tree.map(lambda a, b: jnp.where(better, a, b), onward, back)
 
     def unfinished(run: _Run) -> Array:
-        return ~run.converged & (run.count < _MOST_STEPS) & jnp.isfinite(run.step).all()
+        return ~run.converged & (run.steps < _MOST_STEPS) & jnp.isfinite(run.step).all()
 
     zero = jnp.zeros((odds.k - 1) * (odds.p + 1))
     sums = jnp.zeros((odds.k, 2 * odds.k, 1, odds.p + 1))

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,8 @@ from jaxgkm.methods.base import Fit, Method
 from jaxgkm.methods.equations import Equations, Optimum
 from jaxgkm.methods.limit import Limit, Scatter, infinite_or_failed
 from jaxgkm.methods.sandwich import linear_limit, sandwich
+
+AnyFit = TypeVar("AnyFit", bound=Fit)
 
 
 class Solvable(Method):
@@ -67,6 +69,8 @@ class Solvable(Method):
         if isinstance(F, Sample):
             return self._sample_limit(F, self._fit_sample(F, key), key)
         method, optimum, scramble = _searched(self, F, key, None, strict=True)
+        # The products may need quasi-random directions, even if the fit does not.
+        method._scramble(F)
         return _limit(method, F, optimum, scramble, moving=is_traced((method, prepared(F))))
 
 
@@ -109,7 +113,7 @@ def moving_root(
     return implicit_root(lambda z: equations(z, False), F._anchored(root), exists)
 
 
-def valued(F: Distribution, fit: Fit, known: Fit) -> Fit:
+def valued(F: Distribution, fit: AnyFit, known: AnyFit) -> AnyFit:
     """The fit under F, whose value is `known` from the unperturbed law."""
 
     def leaf(moving: Any, value: Any) -> Any:

@@ -116,7 +116,7 @@ class TClust(NormalMethod):
 
     def _counting(self, n: int, p: int) -> "TClust":
         count = int(trimming(self.alpha, self.n_trimmed, n, None)[1])
-        options = {name: value for name, value in vars(self).items() if name != "trims"}
+        options: Any = {name: value for name, value in vars(self).items() if name != "trims"}
         return TClust(**options | {"alpha": None, "n_trimmed": count})
 
     def _trimmed_share(self, F: Distribution) -> Any:

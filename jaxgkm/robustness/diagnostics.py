@@ -71,8 +71,8 @@ def row_influence(method: Method, data: Any, key: PRNGKeyArray | None = None) ->
     """Tell harmless outliers from influential rows. The influence has the boundary terms."""
     with eager_float64():
         sample = as_rows(data, looping="row_influence")
-        fit = fitted(method, sample, key)
-        limit = limit_on_rows(method, sample, fit, key)
+        fit = as_numpy(fitted(method, sample, key))
+        limit = as_numpy(limit_on_rows(method, sample, fit, key))
         (k, p), x = fit.centers.shape, np.reshape(sample.x, (len(sample.x), -1))
         own = np.asarray(sample.groups if method.supervised else fit.predict(x))
         kept = own if method.supervised else fit.labels
@@ -83,7 +83,7 @@ def row_influence(method: Method, data: Any, key: PRNGKeyArray | None = None) ->
         distance = _distances(Sample(x, weights), own, np.flatnonzero(~tiny), key)
 
     functions = np.asarray(limit.scatter.rows) @ np.reshape(limit.slopes.centers, (k * p, -1)).T
-    cutoff, proper = chdtri(p, _TAIL) ** 0.5, functions[:, ~tiny.repeat(p)]
+    cutoff, proper = _cutoff(p), functions[:, ~tiny.repeat(p)]
     regular = (weights > 0) & ~(distance > cutoff)
     scatter = np.atleast_2d(np.cov(proper[regular].T, aweights=weights[regular], bias=True))
     units = np.sqrt(np.diag(scatter)) + np.finfo(float).tiny ** 0.25
@@ -91,14 +91,17 @@ def row_influence(method: Method, data: Any, key: PRNGKeyArray | None = None) ->
     influence = np.sqrt(np.abs((proper / units @ inverse * (proper / units)).sum(axis=1)))
     influence[tiny[own] & (np.asarray(kept) >= 0)] = np.inf
     shifts = functions.reshape(-1, k, p) / weights.sum()
-    fit = as_numpy(fit)
-    return RowInfluence(fit, shifts, influence, distance, chdtri(len(units), _TAIL) ** 0.5, cutoff)
+    return RowInfluence(fit, shifts, influence, distance, _cutoff(len(units)), cutoff)
+
+
+def _cutoff(df: int) -> float:
+    return float(chdtri(df, _TAIL) ** 0.5)
 
 
 def _distances(sample: Any, own: np.ndarray, clusters: np.ndarray, key: Any) -> np.ndarray:
     """A row of a cluster that is not among these is measured from the nearest that is."""
     members = own[None] == clusters[:, None]
-    x = np.broadcast_to(sample.x, (len(clusters), *sample.x.shape))
+    x: Any = np.broadcast_to(sample.x, (len(clusters), *sample.x.shape))
     fits: Any = fit_each(MCD(), Batch(x, members * sample.weights[None]), key)
     for cluster, status in zip(clusters, fits.status, strict=True):
         if failed(status):

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.optimize import differential_evolution
 
-from jaxgkm._numerics.precision import precise
+from jaxgkm._numerics.precision import as_numpy, precise
 from jaxgkm._numerics.quasi_random import with_error
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.cloud import spread_of
@@ -38,12 +37,12 @@ def gross_error_sensitivity(
     """
     require_model(method, F)
     require_eager("gross_error_sensitivity", method, F)
-    centers, scale = fit(method, F).centers, np.asarray(spread_of(F))
+    centers, scale = as_numpy((fit(method, F).centers, spread_of(F)))
 
     def for_group(group: int | None) -> np.float64:
         curve = influence_curve(lambda G: statistic(fit(method, G)), F, 1, group)
 
-        def length(x: np.ndarray) -> np.ndarray:
+        def length(x: Any) -> np.ndarray:
             rows = x.reshape(-1, F.dimension)
             values = curve(rows[:, 0] if F.dimension == 1 else rows).reshape(len(rows), -1)
             return np.linalg.norm(values, axis=1).reshape(x.shape[:-1])
@@ -55,6 +54,8 @@ def gross_error_sensitivity(
 
 
 def _supremum(length: Callable, centers: np.ndarray, scale: np.ndarray) -> np.float64:
+    from scipy.optimize import differential_evolution  # It is slow to import.
+
     rng, p = np.random.default_rng(0), centers.shape[1]
     directions = np.vstack([np.eye(p), rng.normal(size=(48 * (p > 1), p))])
     directions = np.vstack([directions, -directions])
@@ -71,7 +72,7 @@ def _supremum(length: Callable, centers: np.ndarray, scale: np.ndarray) -> np.fl
             return np.float64(np.inf)
 
     # The supremum is often at a jump or at infinity, so gradients would not find it.
-    def negative(u: np.ndarray) -> np.ndarray:
+    def negative(u: Any, /) -> Any:
         return -length(centers[0] + scale * np.sinh(u.T))
 
     best = values.argmax(axis=0).ravel(), np.arange(values[0].size)
@@ -82,8 +83,8 @@ def _supremum(length: Callable, centers: np.ndarray, scale: np.ndarray) -> np.fl
     reach = np.abs(first).max() + 20
     found = differential_evolution(
         negative,
-        [(-reach, reach)] * p,
-        "randtobest1bin",
+        np.tile([-reach, reach], (p, 1)),
+        strategy="randtobest1bin",
         maxiter=300 * p,
         tol=1e-10,
         recombination=1,

@@ -1,13 +1,12 @@
 """Refits of changed data, with their clusters matched to the first fit's."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
-from scipy.optimize import linear_sum_assignment
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import as_numpy, eager_float64
@@ -25,33 +24,26 @@ from jaxgkm.robustness.influence import Functional, real_parts
 
 # The numbers in the samples that are held at one time.
 _VALUES = 2**20
-_OF_ROWS, _OF_CLUSTERS = (
-    ("labels", "posteriors", "mahalanobis"),
-    ("centers", "weights", "covariances", "radius"),
-)
+_OF_ROWS = "labels", "posteriors", "mahalanobis"
+_OF_CLUSTERS = "centers", "weights", "covariances", "radius"
 
 
-def _without_rows(fit: Any) -> Any:
-    changes = {field.name: None for field in fields(fit) if field.name in _OF_ROWS}
-    raw = getattr(fit, "raw", None)
-    return replace(fit, **changes, **({} if raw is None else {"raw": _without_rows(raw)}))
+def _matched(fits: Any, first: Fit, labels: np.ndarray | None, weights: Any) -> Fit:
+    """Pair the nearest centres; or, given the first fit's `labels` for the rows of each sample, the
+    clusters that share the most rows, which no units affect."""
+    from scipy.optimize import linear_sum_assignment  # It is slow to import.
 
-
-def _matched(fits: Any, first: Fit, labels: np.ndarray, weights: Any) -> Fit:
-    """Pair the clusters that share the most rows; then, of those that share none, the nearest.
-
-    `labels` are the first fit's, for the rows of each sample.
-    """
     count, k = fits.centers.shape[:2]
-    cells = (np.arange(count)[:, None] * (k + 1) + labels + 1) * (k + 1) + fits.labels + 1
-    shared = np.bincount(
-        cells.ravel(), weights if weights is None else weights.ravel(), count * (k + 1) ** 2
-    )
-    shared = shared.reshape(count, k + 1, k + 1)[:, 1:, 1:]
-    gaps = np.nan_to_num(abs(first.centers[None, :, None] - fits.centers[:, None]).max(axis=3))
-    costs = 1e-9 * gaps / (gaps.max() or 1) - shared / (shared.max() or 1)
+    gaps = np.nan_to_num(first.centers[None, :, None] - fits.centers[:, None].astype(float))
+    costs = ((gaps / (abs(gaps).max(axis=(1, 2, 3), keepdims=True) + 1e-300)) ** 2).sum(axis=3)
+    if labels is not None:
+        cells = (np.arange(count)[:, None] * (k + 1) + labels + 1) * (k + 1) + fits.labels + 1
+        counts = np.bincount(
+            cells.ravel(), weights if weights is None else weights.ravel(), count * (k + 1) ** 2
+        )
+        costs = 1e-6 * costs - counts.reshape(count, k + 1, k + 1)[:, 1:, 1:]
     order = np.arange(count)[:, None], np.array([linear_sum_assignment(c)[1] for c in costs])
-    moved = {name: getattr(fits, name, None) for name in _OF_CLUSTERS}
+    moved: Any = {name: getattr(fits, name, None) for name in _OF_CLUSTERS}
     return replace(fits, **{name: a[order] for name, a in moved.items() if np.ndim(a) > 1})
 
 
@@ -59,12 +51,12 @@ def _refits(
     method: Method,
     sample: Sample,
     first: Fit,
-    batches: Callable[[range], tuple[Batch, np.ndarray]],
+    batches: Callable[[range], tuple[Batch, Any]],
     count: int,
     key: Any,
     progress: bool | None,
 ) -> Fit:
-    """`batches` gives some of the samples, and the first fit's labels for their rows."""
+    """`batches` gives some of the samples, and any labels for `_matched`."""
     size = min(
         count, max(4, _VALUES // (np.size(sample.x) + 4 * first.centers.shape[0] * len(sample.x)))
     )
@@ -76,8 +68,8 @@ def _refits(
                 fits = fit_each(method, batch, key, n_groups=sample.n_groups, most=size)
                 if not method.supervised:
                     fits = _matched(fits, first, labels, batch.weights)
-                bar.update(len(labels))
-                yield _without_rows(fits)
+                bar.update(len(batch.x))
+                yield fits._without(*_OF_ROWS)
 
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts())
 
@@ -108,7 +100,7 @@ class Bootstrap:
         """For each resample that did not fail. The statistic must be a JAX function of one fit."""
         if len(self.failed) - self.n_failed < 2:
             code = np.bincount(self.fits.status).argmax()
-            raise ValueError(f"fewer than two resamples have a fit: {Status(code).message}")
+            raise ValueError(f"fewer than two resamples have a fit: {Status(int(code)).message}")
         if statistic is centers_of:
             return np.asarray(self.fits.centers)[~self.failed]
         with eager_float64():
@@ -129,7 +121,7 @@ class Bootstrap:
         return np.quantile(self.values(statistic), [(1 - level) / 2, (1 + level) / 2], axis=0)
 
     def __str__(self) -> str:
-        columns = self.fit.centers, self.standard_errors(), *self.interval()
+        columns: Any = self.fit.centers, self.standard_errors(), *self.interval()
         rows = [
             [*map(str, place), *(f"{column[place]:.5g}" for column in columns)]
             for place in np.ndindex(self.fit.centers.shape)
@@ -169,8 +161,9 @@ def bootstrap(
             )
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key_or_default(key))))
 
-        def batches(part: range) -> tuple[Batch, np.ndarray]:
-            rows, weights = np.broadcast_to(np.arange(n), (len(part), n)), None
+        def batches(part: range) -> tuple[Batch, Any]:
+            rows: Any = np.broadcast_to(np.arange(n), (len(part), n))
+            weights: Any = None
             if sample.weights is None:
                 rows = rng.integers(n, size=rows.shape)
             else:
@@ -212,7 +205,7 @@ def sensitivity_curve(
         weights = None if sample.weights is None else np.append(sample.weights, 1)
         groups = None if sample.groups is None else np.append(sample.groups, np.int32(label))
 
-        def with_each(points: np.ndarray) -> np.ndarray:
+        def with_each(points: np.ndarray) -> Any:
             rows = np.broadcast_to(sample.x, (len(points), *sample.x.shape))
             return np.concatenate([rows, points[:, None]], axis=1)
 
@@ -221,10 +214,9 @@ def sensitivity_curve(
                 raise ValueError(f"{type(functional).__name__} needs the group of x; pass `group=`")
             first = as_numpy(fitted(functional, sample, key))
 
-            def batches(part: range) -> tuple[Batch, np.ndarray]:
-                columns = weights, groups, np.append(first.labels, -1)
-                *others, labels = jax.tree.map(lambda a: np.tile(a, (len(part), 1)), columns)
-                return Batch(with_each(points[part]), *others), labels
+            def batches(part: range) -> tuple[Batch, None]:
+                others = jax.tree.map(lambda a: np.tile(a, (len(part), 1)), (weights, groups))
+                return Batch(with_each(points[part]), *others), None
 
             fits = _refits(functional, sample, first, batches, len(points), key, None)
             report_batch(fits.status)

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 
 from jaxgkm._numerics import checks
@@ -101,9 +100,8 @@ def _kernels(x: np.ndarray, weights: np.ndarray, bandwidth: Any, components: int
     z, labels = (x - middle) / h, np.arange(len(x))
     if len(x) > components:
         method = GeneralizedKMeans(components, n_starts=2, max_iter=50)
-        labels = np.unique(
-            method._fit_sample(Sample(z, weights), None).labels, return_inverse=True
-        )[1]
+        cells = as_numpy(method._fit_sample(Sample(z, weights), None).labels)
+        labels = np.unique(cells, return_inverse=True)[1]
     masses, means, covariances = _merged(z, weights, labels)
     for part in np.split(z, range(_CHUNK, len(z), _CHUNK)):
         part += _score(part, masses, means, covariances) / 2
@@ -132,6 +130,8 @@ def _score(z: np.ndarray, masses: np.ndarray, means: np.ndarray, covariances: np
 
 def _bandwidth(x: np.ndarray, weights: np.ndarray) -> Float[np.ndarray, " p"]:
     """For distinct rows. Each is predicted from the others, so ties do not take it to 0."""
+    from scipy.spatial.distance import cdist  # It is slow to import.
+
     gaps, (n, p) = abs(x - np.median(x, axis=0)), x.shape
     if not gaps.any(axis=0).all():
         raise ValueError(

@@ -83,6 +83,9 @@ class GaussianFit(Fit):
     def _shifted(self, by: Float[Array, " p"]) -> Self:
         return replace(super()._shifted(by), raw=self.raw and self.raw._shifted(by))
 
+    def _without(self, *names: str) -> Self:
+        return replace(super()._without(*names), raw=self.raw and self.raw._without(*names))
+
     def _remarks(self) -> Iterator[str]:
         if self.labels is not None:
             yield f"Trimmed: {np.sum(self.labels < 0):,} of the rows"

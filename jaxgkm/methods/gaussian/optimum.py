@@ -230,7 +230,7 @@ def _gap(system: NormalEquations, first: Array, second: Array) -> Float[Array, "
 class _Run(NamedTuple):
     point: _Point
     damping: Float[Array, ""]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     hopeless: Bool[Array, ""]
 
 
@@ -248,11 +248,11 @@ def _descend(
     goal = machine_epsilon() ** (0.75 if p <= 3 else 0.58) if tol is None else tol
 
     def iterate(run: _Run) -> _Run:
-        point, first = run.point, run.count == 0
+        point, first = run.point, run.steps == 0
         step = jnp.where(first, 0.0, point.step(run.damping))
         before, z = jnp.abs(step).max(), point.z + dot(point.steps, step)
         z = z.at[system.free :].set(jnp.clip(z[-1], point.z[-1] / 2, 2 * point.z[-1]))
-        exact = (p == 1) | (~first & (before < _SHORT)) | (run.count == most)
+        exact = (p == 1) | (~first & (before < _SHORT)) | (run.steps == most)
         z = _in_order(system, z) if ordered else z
         trial = examine(z, jnp.where(exact, full_accuracy(), 10 * ROUGH).astype(z.dtype))
 
@@ -277,11 +277,11 @@ def _descend(
         )
         point = jax.tree.map(lambda a, b: jnp.where(better | first, a, b), trial, point)
         return _Run(
-            point, damping, run.count + 1, hopeless | (damping > 1e3) | ~(point.objective < np.inf)
+            point, damping, run.steps + 1, hopeless | (damping > 1e3) | ~(point.objective < np.inf)
         )
 
     def unfinished(run: _Run) -> Array:
-        return ~run.point.converged & ~run.hopeless & (run.count <= most)
+        return ~run.point.converged & ~run.hopeless & (run.steps <= most)
 
     run = lax.while_loop(
         unfinished, iterate, _Run(start, jnp.zeros(()), jnp.array(0), jnp.array(False))
