@@ -54,7 +54,7 @@ def gross_error_sensitivity(
 
 
 def _supremum(length: Callable, centers: np.ndarray, scale: np.ndarray) -> np.float64:
-    from scipy.optimize import differential_evolution  # It is slow to import.
+    from scipy.optimize import Bounds, differential_evolution  # It is slow to import.
 
     rng, p = np.random.default_rng(0), centers.shape[1]
     directions = np.vstack([np.eye(p), rng.normal(size=(48 * (p > 1), p))])
@@ -83,7 +83,7 @@ def _supremum(length: Callable, centers: np.ndarray, scale: np.ndarray) -> np.fl
     reach = np.abs(first).max() + 20
     found = differential_evolution(
         negative,
-        np.tile([-reach, reach], (p, 1)),
+        Bounds(np.full(p, -reach), np.full(p, reach)),
         strategy="randtobest1bin",
         maxiter=300 * p,
         tol=1e-10,

@@ -1,6 +1,7 @@
 """Choosing a penalty's parameters, or α, by gradient descent through the fit."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +27,8 @@ __all__ = ["Tuned", "for_efficiency", "for_least_error", "minimize"]
 Family = Callable[[PyTree], Method]
 
 # In the parameters' logs: the longest step, the shortest that is tried, and the farthest from home.
-_LONGEST, _SHORTEST, _RANGE = 1.0, 1e-5, 12.0
+_LONGEST, _SHORTEST, _RANGE = 1.0, 1e-7, 12.0
+_LEAST_GAIN = 1e-13
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def _descend(
     max_steps: int,
     goal: float,
 ) -> tuple[Tuned, bool]:
-    """And whether it came to rest. A step is halved until it is valid and does some good."""
+    """And whether it came to rest. A step is shortened until it is valid and does some good."""
     import optax  # It is slow to import.
 
     require_eager("tuning", start)
@@ -65,26 +67,29 @@ def _descend(
         require_method("the family's result", method)
         return loss(method)
 
+    def along(step: Array) -> tuple[Array, Array, Array] | None:
+        """Where the curvature is negative, a quasi-Newton step points uphill."""
+        step = jnp.nan_to_num(step) * jnp.where(jnp.vdot(step, gradient) > 0, -1, 1)
+        step /= jnp.maximum(1, jnp.abs(step).max() / _LONGEST)
+        while jnp.abs(step).max() > _SHORTEST:
+            trial, step = jnp.clip(u + step, -_RANGE, _RANGE), step / 4
+            # Such as for α beyond 1, or a rule that is no longer optimal.
+            with suppress(ValueError):
+                lower, slope = jax.value_and_grad(evaluate)(trial)
+                if lower < value - _LEAST_GAIN and jnp.isfinite(slope).all():
+                    return trial, lower, slope
+        return None
+
     u, steps, resting = jnp.zeros_like(first), 0, False
     (value, gradient), state = jax.value_and_grad(evaluate)(u), optimizer.init(u)
     if not jnp.isfinite(gradient).all():
         raise ValueError("the objective has no finite gradient at start")
     while steps < checks.as_count("max_steps", max_steps, 1) and not resting:
         step, state = optimizer.update(gradient, state, u, value=value)
-        step = jnp.nan_to_num(step) / jnp.maximum(1, jnp.abs(jnp.nan_to_num(step)).max() / _LONGEST)
-        resting = True
-        while value > goal and resting and jnp.abs(step).max() > _SHORTEST * 1e-3:
-            trial = jnp.clip(u + step, -_RANGE, _RANGE)
-            try:
-                lower, slope = jax.value_and_grad(evaluate)(trial)
-            except ValueError:
-                # Such as α beyond 1, or a rule that is no longer optimal.
-                lower, slope = jnp.inf, gradient
-            if lower < value and jnp.isfinite(slope).all():
-                resting = value - lower < 1e-13
-                u, value, gradient, steps = trial, lower, slope, steps + 1
-                break
-            step = step / 4 * (jnp.abs(step).max() > _SHORTEST)
+        better = along(step) or along(-gradient / jnp.abs(gradient).max() / 100)
+        if better is not None:
+            (u, value, gradient), steps = better, steps + 1
+        resting = better is None or bool(value <= goal)
     chosen = jax.tree.map(lambda a: a.item() if a.ndim == 0 else a, as_numpy(parameters(u)))
     return Tuned(chosen, family(chosen), float(value), steps), resting
 
