@@ -120,6 +120,8 @@ class Slice:
             side, first, second = jnp.unravel_index(jnp.argmin(gaps), gaps.shape)
             crowd = (gaps[side, first] < 100 * margin).sum() > 1
             radius = (roots[side, first] + roots[side, second]) / 2
+            # A root may also change its slot with no other near it.
+            radius = jnp.where(gaps.min() < 30 * margin**0.5, radius, np.inf)
             return radius, boundaries[jnp.stack([first, second])], crowd
 
         sides = (a[:, : 2 * most].reshape(-1, 2, most).T for a in (roots, active))

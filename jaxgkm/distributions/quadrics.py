@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgkm._numerics.changes import first_true
 from jaxgkm._numerics.derivatives import derivative
 from jaxgkm._numerics.parabolas import Parabolas
 
@@ -106,7 +105,10 @@ def _halved(holds: Callable[[Array], Array], low: Array, high: Array) -> Array:
 
 
 def _contour(costs: Parabolas) -> Float[Array, "2*k m"]:
-    """The roots of the pooled cost, in order. One at most lies between two of its extremes."""
+    """The roots of the pooled cost, with a slot between each two of its extremes.
+
+    So the slot in use changes across a fold of the contour, however narrow that is.
+    """
     (a, b, c), k = costs, len(costs.a)
 
     def pooled(r: Array) -> Array:
@@ -122,9 +124,12 @@ def _contour(costs: Parabolas) -> Float[Array, "2*k m"]:
     dips = _halved(lambda r: derivative(pooled)(r) > 0, modes[:-1] + inset, modes[1:] - inset)
     widths = jnp.sqrt(jnp.maximum(a * vertices**2 - c + 2 * np.log(k).item() + 1, 0) / a)
     outer = jnp.stack([(vertices - widths).min(axis=0), (vertices + widths).max(axis=0)])
-    knots = jnp.sort(jnp.concatenate([modes, dips, outer]), axis=0)
+    # A mode that was found twice gives up its slots.
+    twice = inset * jnp.sqrt(a.max(axis=0, keepdims=True)) < 1e-3
+    later = jnp.where(twice[None], outer[None, 1:], jnp.stack([dips, modes[1:]])).reshape(
+        -1, a.shape[1]
+    )
+    knots = jnp.sort(jnp.concatenate([modes[:1], later, outer]), axis=0)
     kept = pooled(knots) <= 0
     roots, real = _halved(lambda r: pooled(r) <= 0, knots[:-1], knots[1:]), kept[:-1] != kept[1:]
-    places = jax.vmap(first_true, (1, None), 1)(real, 2 * k)
-    found = jnp.arange(2 * k)[:, None] < real.sum(axis=0, keepdims=True)
-    return jnp.where(found, jnp.take_along_axis(roots, places, axis=0), np.nan)
+    return jnp.where(real, roots, np.nan)

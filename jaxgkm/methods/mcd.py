@@ -71,8 +71,8 @@ class MCD(NormalMethod):
     reweight: bool = eqx.field(static=True)
     n_starts: int | None = eqx.field(static=True)
     max_iter: int | None = eqx.field(static=True)
-    tol: None = eqx.field(static=True, repr=False)
-    trims: bool = eqx.field(static=True, repr=False)
+    tol: None = eqx.field(static=True, init=False, repr=False)
+    trims: bool = eqx.field(static=True, init=False, repr=False)
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """TCLUST: trimmed clustering by normal densities, with a bound on how their scatters differ."""
 
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -66,7 +67,7 @@ class TClust(NormalMethod):
     n_starts: int | None = eqx.field(static=True)
     max_iter: int | None = eqx.field(static=True)
     tol: Float[ArrayLike, ""] | None
-    trims: bool = eqx.field(static=True, repr=False)
+    trims: bool = eqx.field(static=True, init=False, repr=False)
 
     def __init__(
         self,
@@ -116,8 +117,7 @@ class TClust(NormalMethod):
 
     def _counting(self, n: int, p: int) -> "TClust":
         count = int(trimming(self.alpha, self.n_trimmed, n, None)[1])
-        options: Any = {name: value for name, value in vars(self).items() if name != "trims"}
-        return TClust(**options | {"alpha": None, "n_trimmed": count})
+        return replace(self, alpha=None, n_trimmed=count)  # type: ignore[arg-type]
 
     def _trimmed_share(self, F: Distribution) -> Any:
         if not isinstance(F, Sample):
