@@ -28,7 +28,7 @@ from jaxgkm.distributions.radial import Radial
 
 # The most dimensions for two derivatives, and for one.
 TWICE_UP_TO, ONCE_UP_TO = 10, 30
-_AZIMUTHS, _MOST_TURNS, _TABLE = 384, 12, 256
+_AZIMUTHS, _MOST_TURNS, _TABLE = 384, 12, 128
 # An accuracy above this gets the smallest table that has a first derivative.
 ROUGH = 1e-5
 _OFFSETS = 0.0, 0.5, -0.5, 1.0, -1.0
