@@ -63,7 +63,7 @@ def tclust_influence():
             state = "active" if fit.restricted else "slack"
             axes.set(title=f"{name}; c = {c}, {state}", xlabel="x")
         row[0].set(ylabel="IF(x)")
-    row[0].legend()
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(
         "The influence function of TCLUST at 0.4 N(−2, 0.6²) + 0.6 N(2, 1.3²), α = 0.05"
     )

@@ -13,8 +13,10 @@ def main(arguments=None, dimensions=losses.DIMENSIONS, sizes=losses.SIZES):
     medoids = {"2-medoids": METHODS["2-medoids"]}
     figures = {
         "asymptotic_loss": partial(losses.asymptotic_loss, dimensions),
-        "arce_of_medoids": partial(losses.efficiencies, medoids, dimensions),
-        "arce_of_supervised_rules": partial(losses.efficiencies, losses.SUPERVISED, dimensions),
+        "arce_of_medoids": partial(losses.efficiencies, medoids, dimensions, "linear"),
+        "arce_of_supervised_rules": partial(
+            losses.efficiencies, losses.SUPERVISED, dimensions, "log"
+        ),
         "simulated_losses": partial(
             losses.simulated_losses, options.replicates, options.seed, sizes
         ),

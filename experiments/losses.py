@@ -17,10 +17,10 @@ SUPERVISED = {
 }
 SIMULATED = METHODS | SUPERVISED
 DELTAS, DIMENSIONS = np.linspace(0.5, 6, 50), (1, 2, 5, 10)
-SIZES = 100, 200, 500, 2000
+SIZES = 200, 500, 2000
 
 
-def over_delta(title, label, panels, dimensions):
+def over_delta(title, label, panels, dimensions, scale="log"):
     """`panels` maps a name to a function of the model."""
     figure = Figure((1 + 3.6 * len(panels), 4), layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
@@ -28,7 +28,7 @@ def over_delta(title, label, panels, dimensions):
         for p, style in zip(dimensions, STYLES, strict=False):
             values = [function(spherical(p, delta=delta)) for delta in DELTAS]
             axes.plot(DELTAS, values, label=f"p = {p}", **style)
-        axes.set(title=name, xlabel="Δ", yscale="log" if label == "A-Loss" else "linear")
+        axes.set(title=name, xlabel="Δ", yscale=scale)
     row[0].set(ylabel=label)
     row[0].legend()
     figure.suptitle(title)
@@ -40,9 +40,9 @@ def asymptotic_loss(dimensions):
     return over_delta("The asymptotic loss", "A-Loss", panels, dimensions)
 
 
-def efficiencies(methods, dimensions):
+def efficiencies(methods, dimensions, scale):
     panels = {name: partial(gkm.arce, m, METHODS["2-means"]) for name, m in methods.items()}
-    return over_delta("Efficiency against 2-means", "ARCE", panels, dimensions)
+    return over_delta("Efficiency against 2-means", "ARCE", panels, dimensions, scale)
 
 
 def simulated(method, F, n, replicates, seed):
@@ -66,6 +66,8 @@ def simulated_losses(replicates, seed, sizes, p=3):
         )
         axes.axhline(loss, **STYLES[1], label="A-Loss")
         axes.set(title=name, xlabel="n", xscale="log")
+        axes.set_xticks(sizes, map(str, sizes))
+        axes.minorticks_off()
     row[0].set(ylabel="n × excess error")
     row[0].legend()
     return figure

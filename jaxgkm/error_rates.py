@@ -96,7 +96,7 @@ def error_rate(
         if isinstance(rule, Bayes) and F.dimension > 1:
             return _checked(_bayes_rule_error(rule, F, F._scramble(), order=0), rule)
         error = error_of_cells(rule, F, match, current_scramble)
-        return error if F.dimension == 1 or isinstance(rule, Scoring) else _checked(error, rule)
+        return error if F.dimension == 1 else _checked(error, rule)
 
     return with_error(compute, return_error)
 
@@ -117,14 +117,14 @@ def error_of_cells(
     """For any rule but `Bayes`. `scramble` is called if quasi-Monte Carlo is needed."""
     if F.dimension == 1:
         return _error_on_line(rule, F, match=match)
-    moving = _is_curved(rule) and F.dimension > 3 and is_traced((rule, prepared(F)))
+    moving = _is_curved(rule) and F.dimension > 2 and is_traced((rule, prepared(F)))
     index = scramble() if needs_scramble(rule, F, rough=accuracy is not None) else None
     return _error_in_space(rule, F, index, match=match, accuracy=accuracy, moving=moving)
 
 
 def needs_scramble(rule: Rule, F: Distribution, rough: bool = False) -> bool:
     if _is_curved(rule):
-        return (F.dimension > 3 or (rough and F.dimension > 1)) and not F.is_discrete
+        return (F.dimension > 2 or (rough and F.dimension > 1)) and not F.is_discrete
     return isinstance(rule, NearestCenter) and len(rule.centers) > 3 and F.dimension > 3
 
 
@@ -150,9 +150,16 @@ def bayes_error(F: Distribution, *, return_error: bool = False) -> Float[Array, 
     )
 
 
+def _is_blank(rule: Rule) -> bool:
+    if isinstance(rule, Scoring):
+        return bool(np.isnan(detached(jax.tree.leaves(rule)[0])).any())
+    return isinstance(rule, NearestCenter)
+
+
 def _checked(error: Array, rule: Rule) -> Array:
     known = concrete(error)
-    if known is not None and np.isnan(known) and not isinstance(rule, NearestCenter):
+    # A failed fit has a NaN rule, and so a NaN error.
+    if known is not None and np.isnan(known) and not _is_blank(rule):
         raise ValueError("cannot integrate over this rule's regions to five digits")
     return error
 
@@ -281,7 +288,7 @@ def _error_in_space(
 def _curved_masses(
     rule: Scoring, measure: Measure, scramble: Array | None, accuracy: float | None, moving: bool
 ) -> Float[Array, "components k"]:
-    """Lines are quicker than slices, and beyond three dimensions closer, but have no derivative."""
+    """Beyond the plane, lines are far quicker than slices, but have no derivative."""
     p, rough = rule.dimension, accuracy is not None
 
     def by_slices() -> Array:
@@ -290,7 +297,7 @@ def _curved_masses(
         status = cells.status(measure, 0, plan, full_accuracy())
         return nan_where(failed(status), cells.moments(measure, 0, plan)[..., 0])
 
-    if p <= 3 and not rough:
+    if p == 2 and not rough:
         return by_slices()
     sliced = moving and not rough and p <= ONCE_UP_TO
     message = f"beyond p = {ONCE_UP_TO}, the error of a rule with curved cells has no derivative"

@@ -94,6 +94,14 @@ def test_both_orders_agree_with_refits(name):
         assert_allclose(gkm.influence(functional, F, x, order), expected, 0, atol)
 
 
+def test_unlike_ellipsoids_that_overlap():
+    first = gkm.Normal([-1.8, 0, 0.2], cov=[[1.2, 0.4, 0], [0.4, 0.8, 0.2], [0, 0.2, 0.5]])
+    second = gkm.Normal([1.9, 0.6, -0.3], cov=[[0.6, -0.25, 0.1], [-0.25, 1.1, 0], [0.1, 0, 1.5]])
+    F, x = gkm.Mixture([first, second], [0.55, 0.45]), [-2.0, 0.4, 0.3]
+    functional = parameters(gkm.TClust(2, 0.1, 3))
+    assert_allclose(gkm.influence(functional, F, x), by_differences(functional, F, x)[0], 0, 1e-6)
+
+
 def test_a_fit_to_a_large_sample_is_near_that_to_its_law():
     F, c, _ = CURVED["a cell with a hole"]
     x, method = F.sample(jax.random.key(0), 200_000).x, gkm.TClust(2, 0.1, c)
@@ -191,7 +199,9 @@ def test_the_error_of_a_rule_with_a_round_boundary(p):
     for far in 0.4, square**0.5, 5.0:
         F = gkm.Mixture([gkm.Normal(np.zeros(p)), gkm.Normal(far * np.ones(p) / p**0.5, 2.0)])
         exact = (stats.chi2.sf(square, p) + stats.ncx2.cdf(square / 4, p, far**2 / 4)) / 2
-        assert_allclose(gkm.error_rate(rule, F), exact, atol=1e-9)
+        value, bound = gkm.error_rate(rule, F, return_error=True)
+        assert_allclose(value, exact, atol=1e-9 if p == 2 else 1e-6 + bound)
+        assert bound < 1e-4
 
 
 def test_what_a_distribution_cannot_take():

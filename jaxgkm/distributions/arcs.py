@@ -55,12 +55,13 @@ def _directions(angles: Float[Array, " m"]) -> Float[Array, "2 m"]:
 def _near_misses(edges: Float[Array, "e 3 3"]) -> Float[Array, " angles"]:
     """Where two corners or two tangents may be about to meet, and so could slip through a grid.
 
-    Those are roots of resultants and discriminants: waves of two terms in twice the angle.
+    Those are roots of resultants and discriminants, and at infinity of the leading terms. All are
+    waves of two terms in twice the angle.
     """
     a, b, c = along(edges, _directions(np.pi / 5 * jnp.arange(5)))
     i, j = np.triu_indices(len(edges), 1)
     minors = [x[i] * y[j] - x[j] * y[i] for x, y in ((a, c), (a, b), (b, c))]
-    samples = jnp.concatenate([b**2 - 4 * a * c, minors[0] ** 2 - minors[1] * minors[2]])
+    samples = jnp.concatenate([a, b**2 - 4 * a * c, minors[0] ** 2 - minors[1] * minors[2]])
 
     def wave(t: Array) -> Array:
         gaps = t[..., None] - 2 * np.pi / 5 * jnp.arange(5)[None, None]

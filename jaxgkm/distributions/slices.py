@@ -28,7 +28,7 @@ from jaxgkm.distributions.radial import Radial
 
 # The most dimensions for two derivatives, and for one.
 TWICE_UP_TO, ONCE_UP_TO = 10, 30
-_AZIMUTHS, _MOST_TURNS, _TABLE = 384, 12, 128
+_AZIMUTHS, _MOST_TURNS, _TABLE = 640, 20, 128
 # An accuracy above this gets the smallest table that has a first derivative.
 ROUGH = 1e-5
 _OFFSETS = 0.0, 0.5, -0.5, 1.0, -1.0
@@ -162,7 +162,7 @@ def _around(
         return dot(jnp.stack([jnp.cos(azimuths), jnp.sin(azimuths)], axis=1), plane)
 
     def corners(azimuths: Array) -> Int[Array, " m"]:
-        return lax.map(lambda v: sliced(v).changes(1e-3)[1], across(azimuths))
+        return lax.map(lambda v: sliced(v).changes(machine_epsilon() ** 0.5)[1], across(azimuths))
 
     grid = jnp.linspace(0, 2 * np.pi, PARTS * _MOST_TURNS + 1)
     resolution = jnp.maximum(accuracy, 64 * machine_epsilon())

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxgkm._numerics.derivatives import implicit_root, root_by_chord
@@ -51,12 +52,22 @@ class Solvable(Method):
     def _scramble(self, F: Distribution) -> ArrayLike | None:
         return F._scramble()
 
+    def _most_noise(self, F: Distribution) -> float:
+        """In its integrals, for a second derivative."""
+        return np.inf
+
     def _fit_distribution(self, F: Distribution, key: PRNGKeyArray | None, init: Any) -> Fit:
         method, optimum, scramble = _searched(self, F, key, init, strict=F._is_perturbed)
         if F._order > 1 and concrete(optimum.junction):
             raise ValueError(
                 "there is no second-order influence function: four cells meet at one corner, which"
                 " contamination splits one way or the other"
+            )
+        noise = concrete(optimum.noise)
+        if F._order > 1 and noise is not None and noise > method._most_noise(F):
+            raise ValueError(
+                "the cells have too many corners for their integrals to have an accurate second"
+                " derivative; use order=1, or finite contamination"
             )
         if F._is_perturbed or is_traced((method, prepared(F))):
             return _differentiable(method, F, optimum, scramble)

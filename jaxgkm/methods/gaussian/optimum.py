@@ -67,6 +67,10 @@ class NormalMethod(Solvable):
             )
         return self
 
+    def _most_noise(self, F: Distribution) -> float:
+        # Beyond three dimensions, a result comes with its own error.
+        return machine_epsilon() ** 0.45 if F.dimension <= 3 else np.inf
+
     def _frame(self, F: Distribution, covariances: Array, weights: Array) -> Frame:
         unit = jnp.sqrt(diagonal(covariances)[jnp.argmax(weights)])
         return Frame(F._measure().origin, unit, jnp.asarray(self._trimmed_share(F)))
