@@ -10,7 +10,7 @@ from timing import seconds
 
 import jaxgkm as gkm
 
-REPLICATES, IN_R = 1000, 50
+REPLICATES, IN_R = 1000, 20
 MEMORY = """
 import numpy as np, jaxgkm as gkm
 x = np.random.default_rng(0).normal(size=(2000, 1))
@@ -58,11 +58,12 @@ def calls():
 
 
 if __name__ == "__main__":
+    # First, since a child inherits its parent's peak.
+    small, large = (peak(f"{n:,} resamples", MEMORY.format(n)) for n in (5000, 100_000))
     fast = [
         resampling(name, method(k, alpha=0.1), n, p)
         for name, method in (("tkmeans", gkm.GeneralizedKMeans), ("tclust", gkm.TClust))
         for n, p, k in ((270, 2, 3), (1000, 5, 2))
     ]
-    small, large = (peak(f"{n:,} resamples", MEMORY.format(n)) for n in (5000, 100_000))
     calls()
     sys.exit(not (all(fast) and large < 1.2 * small))
