@@ -29,6 +29,10 @@ def test_trimming_holds_up_to_alpha():
     assert 0.05 < breakdown.least_eps(trimmed, normals(delta=5), 100.0) < 0.101
 
 
+def test_the_mcd_holds_until_a_remote_point_is_nearly_all_that_it_keeps():
+    assert 0.45 < breakdown.least_eps(gkm.MCD(reweight=False), gkm.Normal(), 1000.0) < 0.5
+
+
 @pytest.mark.parametrize(
     "penalty",
     [penalties.Squared(), penalties.Absolute(), penalties.Huber(1.0), penalties.Cauchy(1.0)],

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgkm._numerics import checks
 from jaxgkm._numerics.staging import is_float
 from jaxgkm._numerics.status import Status, first_status
 from jaxgkm.distributions.elliptical import dot
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 _DROPPED = "objective", "unrestricted_factor"
 
 
+def _require_room(terms: int, rows: int) -> None:
+    what = f"the covariance of this method's {terms:,} terms"
+    checks.require_memory(what, 32 * terms * (4 * terms + rows), "use fewer columns, or bootstrap")
+
+
 class Scatter(NamedTuple):
     """How the terms vary."""
 
@@ -28,12 +34,14 @@ class Scatter(NamedTuple):
 
     @staticmethod
     def of(products: Array, mean: Float[Array, " terms"], infinite: Array) -> "Scatter":
+        _require_room(len(mean), 0)
         infinite = jnp.broadcast_to(infinite, mean.shape)
         lost = infinite[None] | infinite[:, None]
         return Scatter(jnp.where(lost, 0.0, products - jnp.outer(mean, mean)), infinite)
 
     @staticmethod
     def of_rows(terms: Float[Array, "n terms"], masses: Float[Array, " n"]) -> "Scatter":
+        _require_room(terms.shape[1], len(terms))
         counted = jnp.where(masses[:, None] > 0, terms, 0.0)
         mean = dot(masses, counted)
         covariance = dot((counted - mean[None]).T * masses[None], counted - mean[None])

@@ -38,6 +38,8 @@ __all__ = [
 # A jump is a breakdown if it closes this share of the gap from the clean centres to x.
 _LEAP = 0.2
 _RESOLUTION = 1e-7
+# With these, all that is kept is at x.
+_COLLAPSED = Status.CONCENTRATED, Status.TOO_FEW_VALUES
 
 
 def _refit(method: Method, G: Distribution) -> Fit:
@@ -130,7 +132,12 @@ def _first_jump(
 
     def probe(at: float) -> _Probe:
         x, eps = place(at)
-        centers = _refit(method, contaminate(F, x, eps, group)).centers
+        try:
+            centers = _refit(method, contaminate(F, x, eps, group)).centers
+        except ValueError as error:
+            if not any(status.message in str(error) for status in _COLLAPSED):
+                raise
+            return _Probe(at, 0.0)
         now, before = (np.linalg.norm(t - np.ravel(x), axis=1).min() for t in (centers, clean))
         return _Probe(at, now / before if before else 1.0)
 

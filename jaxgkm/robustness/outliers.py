@@ -61,10 +61,8 @@ def _least(method: Method, data: Any, key: Any, replacing: bool) -> Breakdown:
         if (weights != weights.round()).any():
             raise ValueError("breakdown counts rows, so weights must be whole numbers")
         n, widths = round(weights.sum()), np.ptp(x[weights > 0], axis=0)
-        middle, widths = (
-            np.median(x[weights > 0], axis=0),
-            np.where(widths > 0, widths, widths.max() or 1),
-        )
+        middle = np.median(x[weights > 0], axis=0)
+        widths = np.where(widths > 0, widths, widths.max() or 1)
         # Along one axis, so that the outliers do not make the columns collinear.
         rows = np.vstack([x, middle + _FAR * widths * (np.arange(len(widths)) == widths.argmax())])
         own = sample.groups if method.supervised else first.predict(x)
@@ -77,12 +75,7 @@ def _least(method: Method, data: Any, key: Any, replacing: bool) -> Breakdown:
                 if replacing:
                     left[order] = np.clip(weights[order].cumsum() - count, 0, weights[order])
                 groups = np.append(own, j) if method.supervised else None
-                yield Sample(
-                    rows,
-                    np.append(left, count),
-                    groups,
-                    n_groups=sample.n_groups if method.supervised else None,
-                )
+                yield Sample(rows, np.append(left, count), groups, n_groups=sample.n_groups)
 
         def breaks(count: int) -> bool:
             # With weights α would split a row, so it is turned into a count.

@@ -133,10 +133,8 @@ def _rough_minima(
 def _judged(system: NormalEquations, best: Point, tied: Array, frame: Frame) -> Optimum:
     (k, p), measure = system.shape, system.clean
     plan, sums, integrals = system.finished(best.z, best.plan, best.sums)
-    masses, spreads = (
-        best.sums[2 : 2 + system.free : system.width],
-        diagonal(system.unpack(best.z)[1]),
-    )
+    masses = best.sums[2 : 2 + system.free : system.width]
+    spreads = diagonal(system.unpack(best.z)[1])
     collapsed = ~(spreads > machine_epsilon() ** 0.9 * measure.scale**2).all()
     status = first_status(
         (jnp.isnan(measure.total + frame.alpha + measure.scale), Status.NOT_FINITE),
