@@ -1,5 +1,6 @@
 """TCLUST on data, against brute force, plain formulas and scikit-learn."""
 
+from dataclasses import replace
 from itertools import product
 
 import jax
@@ -226,7 +227,7 @@ def test_under_jit_and_vmap_in_float32(name):
     method = VARIANTS[name]
 
     def fit(x, c):
-        return gkm.fit(gkm.TClust(**vars(method) | {"restr_factor": c}), x)
+        return gkm.fit(replace(method, restr_factor=c), x)
 
     fits = jax.jit(jax.vmap(fit))(np.stack([X, X, X]), np.array([method.restr_factor, 2, 0.5]))
     assert fits.status.tolist() == [0, 0, gkm.Status.NOT_FINITE]
