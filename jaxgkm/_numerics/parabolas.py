@@ -44,6 +44,5 @@ class Parabolas(NamedTuple):
         half = (high - low) / 2
         t = jnp.clip(
             0, low + jnp.minimum(1 + abs(low), half), high - jnp.minimum(1 + abs(high), half)
-        )[None]
-        a, b, c = (term[:, None] for term in self)
-        return cutoffs, first_least(((a - a[:1]) * t + b) * t + c)
+        )
+        return cutoffs, first_least(self._replace(a=self.a - self.a[:1]).at(t))

@@ -11,6 +11,7 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import precise, prepared
 from jaxgkm._numerics.quasi_random import with_error
 from jaxgkm.analytic.centers import terms
+from jaxgkm.analytic.optimal import means_and_scale
 from jaxgkm.distributions import Distribution, Mixture, Normal
 from jaxgkm.distributions.base import require_distribution
 from jaxgkm.methods import FisherLDA, GeneralizedKMeans, Logistic, Method, fit
@@ -77,10 +78,6 @@ def _parameters(F: Any) -> tuple[Float[Array, " p"], Float[Array, ""], Float[Arr
     parts: Any = F.components if isinstance(F, Mixture) else []
     if [type(part) for part in parts] != [Normal] * 2 or not F._is_spherical:
         raise ValueError("F must be the optimal model: a Mixture of two Normals, each with a scale")
-    (first, second), weight = prepared(parts), F.weights[0]
-    half = checks.require("F's first weight", weight, lambda w: abs(w - 0.5) < 1e-9, "1/2")
-    ratio = first.scale / second.scale
-    one = checks.require("the ratio of F's scales", ratio, lambda r: abs(r - 1) < 1e-9, "1")
-    # Under tracing, a failed requirement is NaN.
-    gap = jnp.ravel(second.loc - first.loc) + 0 * half * one
-    return gap / jnp.linalg.norm(gap), jnp.linalg.norm(gap) / first.scale, first.scale
+    means, sigma = means_and_scale(F)
+    gap = jnp.ravel(means[1] - means[0])
+    return gap / jnp.linalg.norm(gap), jnp.linalg.norm(gap) / sigma, sigma

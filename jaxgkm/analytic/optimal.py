@@ -35,6 +35,11 @@ def _parameters(F: Any) -> tuple[Float[Array, " 2"], Float[Array, ""]]:
     if kinds != [Normal, Normal]:
         raise ValueError("F must be the optimal model: a Mixture of two Normal components")
     F._require_line("this formula")
+    return means_and_scale(F)
+
+
+def means_and_scale(F: Any) -> tuple[Float[Array, "2 *p"], Float[Array, ""]]:
+    """Of a mixture of two spherical normals, which must have equal weights and scales."""
     F = prepared(F)
     first, second = F.components
     half = checks.require("F's first weight", F.weights[0], lambda w: abs(w - 0.5) < 1e-9, "1/2")
