@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -5,6 +6,9 @@ import pytest
 
 # The library must not lean on silent broadcasting. x64 stays off, as it is for most users.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tracing makes millions of objects and tracebacks. These two settings nearly halve its time.
+gc.set_threshold(500_000, 20, 20)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -31,7 +35,10 @@ def compilations():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def forget_compiled_code():
-    """Together, the suite's programs would pass Linux's limit on a process's memory maps."""
+def compiled_code(request):
+    unoptimized = request.node.get_closest_marker("unoptimized") is not None
+    jax.config.update("jax_disable_most_optimizations", unoptimized)
     yield
+    # Together, the suite's programs would pass Linux's limit on a process's memory maps.
     jax.clear_caches()
+    gc.collect()

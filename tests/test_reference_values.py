@@ -12,6 +12,8 @@ from models import centers, error_on, training_error
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
 
+pytestmark = pytest.mark.unoptimized
+
 REFERENCE, PLANE = (
     json.loads((Path(__file__).parent / f"reference/{name}.json").read_text())
     for name in ("population", "population_plane")

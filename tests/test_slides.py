@@ -7,6 +7,8 @@ import opening
 import slide_figures
 import slides
 
+pytestmark = pytest.mark.unoptimized
+
 
 def test_the_script_draws_every_figure(tmp_path):
     slides.main(["--out", str(tmp_path)])

@@ -14,6 +14,8 @@ from space_oracle import Oracle
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
 
+pytestmark = pytest.mark.unoptimized
+
 TRIANGLE = 1.8 * np.array([[-(3**0.5) / 2, -0.5], [0, 1], [3**0.5 / 2, -0.5]])
 SCALENE = np.array([[-1.6, -0.4, 0.3], [0.4, 1.9, -0.2], [1.5, -0.9, 0.5]])
 SKEWED = np.array([[1.0, 0.2, 0.1], [0.2, 0.8, -0.2], [0.1, -0.2, 0.7]])

@@ -18,6 +18,8 @@ from jaxgkm._numerics.fusion import in_one_kernel, materialized, outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH
 from jaxgkm._numerics.sorting import prefix_sums
 
+pytestmark = pytest.mark.unoptimized
+
 X = np.array([-3.0, 0.7, 2.5])
 ROWS = 1e8 + np.array([0.25, 0.5, 4.0, 4.5])
 precisions = pytest.mark.parametrize(("x64", "tolerance"), [(False, 2e-4), (True, 1e-8)])
