@@ -1,5 +1,7 @@
 """Generalized k-means on JAX: exact fits, error rates, influence functions and simulation."""
 
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxgkm import analytic, penalties, rules, selection
@@ -94,16 +96,11 @@ __all__ = [
     "tuning",
 ]
 
-_PLANNED = {"plot", "sklearn"}
-
-
-class _PlannedError(AttributeError, NotImplementedError):
-    """Also an `AttributeError`, so that `hasattr` answers no."""
-
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> None:
-        if name in _PLANNED:
-            raise _PlannedError(f"jaxgkm.{name} is planned, but not implemented in this version")
+    def __getattr__(name: str) -> ModuleType:
+        # They need extras, so they load on first use.
+        if name in ("plot", "sklearn"):
+            return import_module(f"jaxgkm.{name}")
         raise AttributeError(f"module 'jaxgkm' has no attribute {name!r}")

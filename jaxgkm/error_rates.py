@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, frames
 from jaxgkm._numerics.derivatives import up_to_order, with_value
 from jaxgkm._numerics.precision import (
     compiled,
@@ -82,9 +82,9 @@ def error_rate(
     if isinstance(rule, Fit) and rule.is_batch:
         return jax.vmap(lambda fit: error_rate(fit, F, match, return_error=return_error))(rule)
     if isinstance(rule, Fit):
-        rule = rule.rule
+        rule, F = rule.rule, F._in_terms_of("F", rule.columns, rule.group_names)
     elif not isinstance(rule, Rule):
-        rule = NearestCenter(rule)
+        rule = NearestCenter(frames.by_name("rule", rule, F.columns))
     require_groups("F", F)
     if isinstance(rule, Cutoffs) and rule.labels is not None and not isinstance(F, Sample):
         known = concrete(rule.labels)

@@ -171,7 +171,6 @@ INVALID = {
 }
 
 UNSUPPORTED = {
-    "plot is planned": lambda: gkm.plot,
     "has no derivatives": lambda: jax.grad(lambda x: gkm.fit(gkm.TClust(2), x).objective)(ROWS),
 }
 

@@ -1,5 +1,6 @@
 """Reading users' input, with errors that name the argument, its value and the remedy."""
 
+import math
 import operator
 import os
 import sys
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgkm._numerics import frames
 from jaxgkm._numerics.precision import concrete, is_traced, working_dtype
 
 # One number that a module holds: a Python float, a NumPy or JAX array, or a tracer.
@@ -22,6 +24,8 @@ _MEMORY = (
 
 def as_real(name: str, value: Any) -> Any:
     """A float32 or float64 array. Concrete values stay in NumPy, where they keep their digits."""
+    if (frame := frames.as_frame(value)) is not None:
+        return _frame_values(name, frame, frames.float_type(value))
     traced = is_traced(value)
     array: Any = jnp.asarray(value) if traced else np.asarray(value)
     if array.dtype.kind == "O" and not any(isinstance(item, str) for item in array.flat):
@@ -39,6 +43,22 @@ def as_real(name: str, value: Any) -> Any:
         array = np.where(np.ma.getmaskarray(value), np.nan, array)
     # A new view, for the reason given in `precision._prepared_leaves`.
     return array if traced else array.view()
+
+
+def _frame_values(name: str, frame: Any, dtype: Any) -> np.ndarray:
+    """One copy, in which each column stays contiguous."""
+    columns = np.empty((math.prod(frame.shape[1:]), len(frame)), dtype)
+    for (label, values), copy in zip(frames.numeric_columns(name, frame), columns, strict=True):
+        copy[:] = as_real(label, values)
+        # A series may hold cut-offs, which can be infinite.
+        bad = ~np.isfinite(copy) if frames.is_table(frame) else np.isnan(copy)
+        if bad.any():
+            raise ValueError(
+                f"{label} is {'missing (NaN)' if np.isnan(copy[bad][0]) else 'infinite'} in row"
+                f" {bad.argmax()}, counting from 0, and {bad.sum():,} of its {len(bad):,} cells are"
+                " not finite; drop those rows, or fill them in"
+            )
+    return columns.T.reshape(frame.shape)
 
 
 def require(name: str, value: Any, holds: Callable[[Any], Any], expected: str) -> Any:
@@ -123,9 +143,12 @@ def point_shape(p: int) -> tuple[int, ...]:
     return () if p == 1 else (p,)
 
 
-def as_locations(name: str, value: Any, p: int = 1) -> Any:
-    """One finite point in p dimensions, or m of them along a first axis."""
-    array, shape = as_real(name, value), point_shape(p)
+def as_locations(name: str, value: Any, p: int = 1, columns: frames.Names | None = None) -> Any:
+    """One finite point in p dimensions, or m of them along a first axis.
+
+    Of a frame, it takes the `columns` if there are any.
+    """
+    array, shape = as_real(name, frames.by_name(name, value, columns)), point_shape(p)
     if array.shape != shape:
         array = as_points(name, array) if array.ndim else array
         if array.shape[1:] != shape:

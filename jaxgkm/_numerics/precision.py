@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
 
+from jaxgkm._numerics.frames import float_type
 from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.staging import ScalarFunction, is_float
 
@@ -91,13 +92,14 @@ def _may_be_traced(arguments: tuple[Any, ...]) -> bool:
 
 
 def _is_float32(arguments: tuple[Any, ...]) -> bool:
-    """Whether the arrays passed directly, or failing those all the arrays, are float32."""
+    """Whether the arrays and frames passed directly, or else all the arrays, are float32."""
 
     def sizes(values: Any) -> set[int]:
         arrays = (a for a in values if isinstance(a, np.ndarray | np.generic | jax.Array))
         return {a.dtype.itemsize for a in arrays if is_float(a) and not getattr(a, "weak_type", 0)}
 
-    return max(sizes(arguments) or sizes(jax.tree.leaves(arguments)), default=8) <= 4
+    direct = sizes(arguments) | {np.dtype(t).itemsize for t in map(float_type, arguments) if t}
+    return max(direct or sizes(jax.tree.leaves(arguments)), default=8) <= 4
 
 
 def precise(function: Callable[P, T]) -> Callable[P, T]:

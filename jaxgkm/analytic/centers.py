@@ -52,7 +52,7 @@ def terms(method: GeneralizedKMeans, F: Distribution, x: Any) -> Terms:
     if not isinstance(method, GeneralizedKMeans) or method.trims:
         raise NotImplementedError("these formulas are for GeneralizedKMeans without trimming")
     F._require_density("this formula")
-    x, centers = checks.as_locations("x", x, F.dimension), fit(method, F).centers
+    x, centers = F._locations("x", x), fit(method, F).centers
     if F.dimension == 1:
         return line_terms(method, F, centers, x)
     return space_terms(method, F, centers, x, F._scramble(reducible=method.k <= 2))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, frames
 from jaxgkm._numerics.derivatives import with_value
 from jaxgkm._numerics.precision import (
     compiled,
@@ -30,10 +30,9 @@ from jaxgkm._numerics.status import failed, nan_where, report
 from jaxgkm.distributions.cells import Cells
 from jaxgkm.distributions.drawing import draw, draw_in_space, uniform
 from jaxgkm.distributions.integrals import integral_status, integrate
+from jaxgkm.distributions.labels import NO_GROUP, as_groups, count_groups
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.space import expectation
-
-NO_GROUP = -1
 
 
 class Distribution(Printable):
@@ -58,6 +57,29 @@ class Distribution(Printable):
     def dimension(self) -> int:
         """The p of its space."""
         return self._children[0].dimension
+
+    @property
+    def columns(self) -> frames.Names | None:
+        """The coordinates' names, if it comes from a data frame."""
+        return next((child.columns for child in self._children if child.columns), None)
+
+    @property
+    def group_names(self) -> frames.Names | None:
+        """In the order of the groups' numbers, if they were given as text or categories."""
+        return None
+
+    def _in_terms_of(
+        self, name: str, columns: frames.Names | None, group_names: frames.Names | None = None
+    ) -> "Distribution":
+        """With its columns and groups in the order of those names, where both have names."""
+        for own, wanted in (self.columns, columns), (self.group_names, group_names):
+            if own and wanted and own != wanted:
+                raise ValueError(f"{name} has {list(own)} where {list(wanted)} are needed")
+        return self
+
+    def _locations(self, name: str, x: Any) -> Any:
+        """A user's point or points in its space."""
+        return checks.as_locations(name, x, self.dimension, self.columns)
 
     @property
     def _is_spherical(self) -> bool:
@@ -127,7 +149,7 @@ class Distribution(Printable):
     def pdf(self, x: Float[ArrayLike, "..."]) -> Float[Array, "*batch"]:
         """The density at x. Beyond the line, the last axis of x holds the coordinates."""
         self._require_density("pdf")
-        x, p = _as_positions(x), self.dimension
+        x, p = _as_positions(frames.by_name("x", x, self.columns)), self.dimension
         if p > 1 and x.shape[-1:] != (p,):
             raise ValueError(f"x has shape {x.shape}, but its last axis must have length p = {p}")
         return _pdf(self, x)
@@ -193,23 +215,31 @@ class Sample(Distribution):
     """The empirical distribution of some rows.
 
     Args:
-        x: The values, of shape (n,) or (n, p).
+        x: The values: an array, frame or series of shape (n,) or (n, p).
         weights: Frequencies: an integer weight acts as that many copies of its row.
-        groups: Each row's group, counted from 0, or −1 for none.
+        groups: Each row's group: a number from 0, or −1 for none; or text, or a category. Either
+            this or `weights` may be the name of a column of x.
         n_groups: By default one more than the largest group, or 2 if `groups` is traced.
+
+    >>> Sample([1.0, 2.0, 3.0], groups=["b", "a", "b"]).groups
+    array([1, 0, 1], dtype=int32)
     """
 
     x: Float[Array, "n *p"]
     weights: Float[Array, " n"] | None
     groups: Int[Array, " n"] | None
     _n_groups: int = eqx.field(static=True)
+    columns: frames.Names | None = eqx.field(static=True, default=None)
+    group_names: frames.Names | None = eqx.field(static=True, default=None)
 
     def __init__(
         self, x: Any, weights: Any = None, groups: Any = None, *, n_groups: int | None = None
     ) -> None:
-        self.x = checks.finite("x", checks.as_points("x", x))
+        x, weights = frames.split_off(x, "weights", weights)
+        x, groups = frames.split_off(x, "groups", groups)
+        self.x, self.columns = checks.finite("x", checks.as_points("x", x)), frames.column_names(x)
         self.weights = None if weights is None else _as_frequencies(weights, len(self.x))
-        self.groups = None if groups is None else as_groups(groups)
+        self.groups, self.group_names = (None, None) if groups is None else as_groups(groups)
         if self.groups is not None and self.groups.shape != (len(self.x),):
             raise ValueError(
                 f"groups must have shape ({len(self.x)},), one for each row, not {np.shape(groups)}"
@@ -228,6 +258,29 @@ class Sample(Distribution):
     def has_density(self) -> bool:
         return False
 
+    def _with(self, **changes: Any) -> "Sample":
+        """Unchecked."""
+        sample = object.__new__(Sample)
+        vars(sample).update(vars(self) | changes)
+        return sample
+
+    def _in_terms_of(
+        self, name: str, columns: frames.Names | None, group_names: frames.Names | None = None
+    ) -> "Sample":
+        sample, own = self, self.group_names
+        if self.columns and columns and self.columns != columns and len(self.columns) > 1:
+            places = frames.places_of(name, self.columns, columns)
+            sample = self._with(x=checks.as_points(name, self.x[:, places]), columns=columns)
+        if own and group_names and own != group_names:
+            if unknown := [group for group in own if group not in group_names]:
+                raise ValueError(f"{name} has the groups {unknown}, but the fit has {group_names}")
+            numbers = np.array([group_names.index(group) for group in own], np.int32)
+            groups = (jnp if is_traced(self.groups) else np).take(numbers, self.groups)
+            sample = sample._with(
+                groups=groups, group_names=group_names, _n_groups=len(group_names)
+            )
+        return sample
+
     def _measure(self, group: int | None = None) -> Measure:
         weights = jnp.ones(len(self.x), self.x.dtype) if self.weights is None else self.weights
         # Dividing by the largest first keeps the total finite.
@@ -244,7 +297,8 @@ def as_distribution(name: str, data: Any) -> Distribution:
     """`data` itself if it is a distribution, and otherwise the `Sample` of its rows."""
     if isinstance(data, Distribution):
         return data
-    return Sample(checks.finite(name, checks.as_points(name, data)))
+    x = checks.finite(name, checks.as_points(name, data))
+    return Sample(x)._with(columns=frames.column_names(data))
 
 
 def require_distribution(name: str, F: Any) -> None:
@@ -275,26 +329,6 @@ def _as_frequencies(weights: Any, n: int) -> Any:
     if known is not None and not known.any():
         raise ValueError("weights are all 0, so the sample is empty")
     return weights
-
-
-def count_groups(groups: Any, n_groups: int | None) -> int:
-    known = np.zeros(1) if groups is None else concrete(groups)
-    seen = 1 if known is None else max(1, int(known.max()) + 1)
-    if n_groups is None:
-        n_groups = 2 if known is None else seen
-    return checks.as_count("n_groups", n_groups, seen)
-
-
-def as_groups(groups: Any) -> Any:
-    labels = jnp.asarray(groups) if is_traced(groups) else checks.as_real("groups", groups)
-    if concrete(labels) is not None:
-        checks.require(
-            "groups",
-            labels,
-            lambda g: (g == g.round()) & (g >= NO_GROUP) & (g < 2**31),
-            "a whole number from 0, or −1 for no group",
-        )
-    return labels.astype(np.int32)
 
 
 @compiled

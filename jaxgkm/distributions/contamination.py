@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, frames
 from jaxgkm.distributions.base import NO_GROUP, Distribution, Sample, require_distribution
 from jaxgkm.distributions.measure import Measure
 
@@ -21,6 +21,10 @@ class Contaminated(Distribution):
     @property
     def n_groups(self) -> int:
         return self.clean.n_groups
+
+    @property
+    def group_names(self) -> frames.Names | None:
+        return self.clean.group_names
 
     @property
     def _children(self) -> tuple[Distribution, ...]:
@@ -70,22 +74,29 @@ class Perturbed(Contaminated):
         return root + 0 * self.outliers.x.ravel()[0] if self.transformed else root
 
 
-def as_group(F: Distribution, group: int | None) -> int:
+def as_group(F: Distribution, group: Any) -> int:
+    """From its number or its name."""
+    names = F.group_names or ()
     if group is None:
         return NO_GROUP
+    if group in names:
+        return names.index(group)
     if not hasattr(group, "__index__") or not 0 <= group < F.n_groups:
         raise ValueError(
             f"group {group!r} does not exist: the distribution has {F.n_groups}, counted from 0"
+            + (f" or named {list(names)}" if names else "")
         )
     return int(group)
 
 
-def as_outliers(name: str, x: Any, p: int) -> Distribution:
+def as_outliers(name: str, x: Any, F: Distribution) -> Distribution:
     """A distribution as it is, and a point as the distribution with all its mass there."""
+    p = F.dimension
     if isinstance(x, Distribution):
+        x = x._in_terms_of(name, F.columns)
         checks.require_same_dimension(F=p, **{name: x.dimension})
         return x
-    point = checks.finite(name, checks.as_real(name, x))
+    point = checks.finite(name, checks.as_real(name, frames.by_name(name, x, F.columns)))
     if point.size != p or point.shape[-1:] not in ((), (p,)):
         raise ValueError(
             f"{name} must be a distribution or one point in the dimension of F, p = {p}, but has"
@@ -108,4 +119,4 @@ def contaminate(F: Distribution, x: Any, eps: Any, group: int | None = None) -> 
         group: The group that it joins. With None it is in no group, and has no error rate.
     """
     require_distribution("F", F)
-    return Contaminated(F, as_outliers("x", x, F.dimension), as_eps(eps), as_group(F, group))
+    return Contaminated(F, as_outliers("x", x, F), as_eps(eps), as_group(F, group))

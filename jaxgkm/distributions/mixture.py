@@ -28,6 +28,8 @@ class Mixture(Distribution):
             raise ValueError("components is empty; a mixture needs at least one")
         for i, component in enumerate(self.components):
             require_distribution(f"components[{i}]", component)
+        columns = self.columns
+        self.components = tuple(F._in_terms_of("a component", columns) for F in self.components)
         checks.require_same_dimension(
             **{f"components[{i}]": F.dimension for i, F in enumerate(self.components)}
         )

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, frames
 from jaxgkm._numerics.precision import eager_float64, is_traced, precise, run_now
-from jaxgkm._numerics.printing import Printable
+from jaxgkm._numerics.printing import Report, Table
 from jaxgkm._numerics.status import Status
 from jaxgkm._numerics.tiles import kernel
 from jaxgkm.distributions import Distribution, Sample
@@ -24,7 +24,7 @@ from jaxgkm.methods.summary import summary
 from jaxgkm.rules import NearestCenter, Rule, at_points
 
 
-class Fit(Printable):
+class Fit(Report, eqx.Module):
     """A fitted method. From `fit_batch`, every field has a leading axis of replicates.
 
     Attributes:
@@ -40,6 +40,8 @@ class Fit(Printable):
         proven: For data, whether an exact solver has shown this to be the global optimum.
         n_best: For data, how many of the search's starts led to this minimum.
         n_iter: For data, the steps of the last run: with `init`, the only one.
+        columns: The names of a data frame's columns, by which those of new points are matched.
+        group_names: For a discriminant rule, the names that its labels stand for, if any.
     """
 
     centers: Float[Array, "*replicates k p"]
@@ -52,6 +54,8 @@ class Fit(Printable):
     proven: Bool[Array, "*replicates"] | None = None
     n_best: Int[Array, "*replicates"] | None = None
     n_iter: Int[Array, "*replicates"] | None = None
+    columns: frames.Names | None = eqx.field(static=True, default=None)
+    group_names: frames.Names | None = eqx.field(static=True, default=None)
 
     @property
     def converged(self) -> Bool[Array, "*replicates"]:
@@ -72,7 +76,7 @@ class Fit(Printable):
         """The cluster of each point, even of one that would be trimmed."""
         if self.is_batch:
             return jax.vmap(lambda fit: fit.predict(x))(self)
-        return self.rule.predict(x)
+        return self.rule.predict(frames.by_name("x", x, self.columns))
 
     @precise
     def distances(self, x: Float[ArrayLike, "m *p"]) -> Float[Array, "*replicates m k"]:
@@ -82,7 +86,8 @@ class Fit(Printable):
     def _for_each_center(self, function: Callable[[Any, Array], Array], shared: Any, x: Any) -> Any:
         """`function(shared, rows)` at a user's points; `shared` is batched as the fit is."""
         p = self.centers.shape[-1]
-        count = np.size(x) // p * self.centers[..., 0].size
+        x = checks.as_locations("x", x, p, self.columns)
+        count = x.size // p * self.centers[..., 0].size
         checks.require_memory("the result", 8 * count, "pass fewer points at a time")
         at = partial(at_points, function, x=x, p=p)
         for _ in self.centers.shape[2:]:
@@ -97,16 +102,24 @@ class Fit(Printable):
         # The row that set the radius must not fall outside it by rounding.
         slack = 1 + 8 * np.finfo(self.centers.dtype).eps
         radius = np.inf if self.radius is None else self.radius * slack
+        x = frames.by_name("x", x, self.columns)
         return at_points(to_nearest_center, self.centers, x, self.centers.shape[1]) > radius
 
     def _shifted(self, by: Float[Array, " p"]) -> Self:
         """The fit to data that is moved by so much."""
         return replace(self, centers=self.centers + by[None])
 
-    def _without(self, *names: str) -> Self:
-        """With None for those of the fields that it has."""
-        changes: Any = {name: None for name in names if name in vars(self)}
-        return replace(self, **changes)
+    def _with(self, **changes: Any) -> Self:
+        """With new values for those of the fields that it has."""
+        return replace(self, **{name: changes[name] for name in changes.keys() & vars(self)})
+
+    def _named(self, columns: frames.Names | None, group_names: frames.Names | None = None) -> Self:
+        """Names are added last, so that no compiled code depends on them."""
+        if not (columns or group_names):
+            return self
+        return self._with(
+            columns=columns, group_names=group_names if self.rule.names_groups else None
+        )
 
     def _remarks(self) -> Iterator[str]:
         """For the printed summary."""
@@ -114,8 +127,11 @@ class Fit(Printable):
             count = "" if self.labels is None else f" {np.sum(self.labels < 0):,} of the rows,"
             yield f"Trimmed:{count} beyond a distance of {self.radius:.6g}"
 
-    def __str__(self) -> str:
-        return repr(self) if is_traced(self) else summary(self)
+    def _blocks(self) -> Iterator[str | Table]:
+        # An influence function has a fit's form, but no status.
+        if self.status is None or is_traced(self):
+            return iter([eqx.tree_pformat(self, short_arrays=False)])
+        return summary(self)
 
 
 class Solver(eqx.Module):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, frames
 from jaxgkm._numerics.batching import map_chunks
 from jaxgkm._numerics.precision import concrete, is_traced, precise
 from jaxgkm._numerics.quasi_random import replicates, spread
@@ -20,9 +20,8 @@ from jaxgkm.distributions.base import (
     Distribution,
     Sample,
     as_distribution,
-    as_groups,
-    count_groups,
 )
+from jaxgkm.distributions.labels import as_groups, count_groups
 from jaxgkm.methods.base import Fit, Method, Solver, key_or_default, require_method
 from jaxgkm.methods.batch import Batch
 
@@ -53,19 +52,28 @@ def fit(method: Method, data: Any, key: PRNGKeyArray | None = None, init: Any = 
     if isinstance(data, Sample) or not isinstance(data, Distribution):
         require_room_for("data", data.x if isinstance(data, Sample) else data, axes=1)
     F = as_distribution("data", data)
+    if isinstance(init, Fit) and init.columns and F.columns and init.columns != F.columns:
+        raise ValueError(f"init has the columns {init.columns}, but data has {F.columns}")
     centers, shapes = _unpacked(method, init)
     if centers is not None:
         centers = _as_centers("init", centers, method, F)
     init = (centers, *shapes) if shapes else centers
-    if not isinstance(F, Sample):
-        return _with_error(
-            partial(method._fit_distribution, F, None if key is None else checks.as_key(key), init)
-        )
+    if isinstance(F, Sample):
+        return fitted(method, F, key, init)
+    compute = partial(
+        method._fit_distribution, F, None if key is None else checks.as_key(key), init
+    )
+    return _with_error(compute)._named(F.columns, F.group_names)
+
+
+def fitted(method: Method, sample: Sample, key: Any, init: Any = None) -> Fit:
+    """`fit` for rows that have been read."""
+    require_method("method", method)
     if method.supervised:
-        require_rows_in_groups(method, F)
-    result = method._fit_sample(F, key, init)
+        _require_rows_in_groups(method, sample)
+    result = method._fit_sample(sample, key, init)
     report(result.status, "fit")
-    return result
+    return result._named(sample.columns, sample.group_names)
 
 
 @precise
@@ -79,7 +87,7 @@ def fit_batch(
     groups: Any = None,
     n_groups: int | None = None,
 ) -> Fit:
-    """Fit each of R samples, given as an array (R, n) or (R, n, p), on every core.
+    """Fit each of R samples, an array (R, n) or (R, n, p) or a list of frames, on every core.
 
     It equals `vmap(fit)`, with one key for all. A bad sample fails alone, with NaN centres and its
     own `status`.
@@ -92,11 +100,17 @@ def fit_batch(
     """
     require_method("method", method)
     require_room_for("x", x, axes=2)
+    columns = frames.column_names(x[0]) if isinstance(x, list | tuple) and x else None
+    if columns:
+        x = [
+            checks.as_real(f"x[{i}]", frames.by_name(f"x[{i}]", a, columns))
+            for i, a in enumerate(x)
+        ]
     x = checks.as_points("x", x, axes=2)
     (replicates, n), p = x.shape[:2], x[0, 0].size
     init, shapes = _unpacked(method, init)
     if init is not None:
-        init = checks.finite("init", checks.as_real("init", init))
+        init = checks.finite("init", checks.as_real("init", frames.by_name("init", init, columns)))
         init = init[:, None] if p == 1 and init.ndim == 1 else init
         init = _for_each("init", init, replicates, (method.k, p))
     if shapes:
@@ -106,11 +120,12 @@ def fit_batch(
         weights = checks.as_real("weights", weights)
         weights = checks.require("weights", weights, lambda w: ~(w < 0), "non-negative")
         weights = _for_each("weights", weights, replicates, (n,))
+    groups, group_names = (None, None) if groups is None else as_groups(groups)
     if groups is not None:
-        groups = _for_each("groups", as_groups(groups), replicates, (n,))
+        groups = _for_each("groups", groups, replicates, (n,))
     result = fit_each(method, Batch(x, weights, groups), key, init, count_groups(groups, n_groups))
     report_batch(result.status)
-    return result
+    return result._named(columns, group_names)
 
 
 def fit_each(
@@ -149,7 +164,7 @@ def _unpacked(method: Method, init: Any) -> tuple[Any, tuple]:
     return (init.centers, method._shapes_of(init)) if isinstance(init, Fit) else (init, ())
 
 
-def require_rows_in_groups(method: Method, F: Sample) -> None:
+def _require_rows_in_groups(method: Method, F: Sample) -> None:
     """Raise, if it can be known now, for a group with no rows or a row with no group."""
     groups, weights = concrete(F.groups), True if F.weights is None else concrete(F.weights)
     if groups is None or weights is None:
@@ -174,7 +189,7 @@ def _for_each(name: str, value: Any, replicates: int, shape: tuple[int, ...]) ->
 
 
 def _as_centers(name: str, centers: Any, method: Method, F: Distribution) -> Any:
-    centers = checks.as_locations(name, centers, F.dimension).reshape(-1, F.dimension)
+    centers = F._locations(name, centers).reshape(-1, F.dimension)
     if len(centers) != method.k:
         raise ValueError(f"{name} must hold k = {method.k} centres, but holds {len(centers)}")
     return centers

@@ -61,7 +61,7 @@ class Limit(NamedTuple):
         """From the fit as a function of a shift in the terms' means."""
 
         def parts(shift: Array) -> tuple["Fit", "Fit"]:
-            fit = shifted(shift)._without(*_DROPPED)
+            fit = shifted(shift)._with(**dict.fromkeys(_DROPPED))
             return eqx.filter(fit, is_float), fit
 
         slopes, fit = jax.jacfwd(parts, has_aux=True)(jnp.zeros(len(scatter.infinite)))

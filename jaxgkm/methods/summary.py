@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxgkm._numerics.printing import table
+from jaxgkm._numerics.frames import are_places
+from jaxgkm._numerics.printing import Table, one_line
 from jaxgkm._numerics.status import Status
 
 if TYPE_CHECKING:
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 _MOST_CENTERS, _MOST_COORDINATES = 20, 6
 
 
-def summary(fit: "Fit") -> str:
-    return "\n".join(_of_batch(fit) if fit.is_batch else _of_one(fit))
+def summary(fit: "Fit") -> Iterator[str | Table]:
+    return _of_batch(fit) if fit.is_batch else _of_one(fit)
 
 
 def _title(fit: "Fit") -> str:
@@ -30,7 +31,7 @@ def _of_batch(fit: "Fit") -> Iterator[str]:
         yield f"{count:,}: {Status(code).message}"
 
 
-def _of_one(fit: "Fit") -> Iterator[str]:
+def _of_one(fit: "Fit") -> Iterator[str | Table]:
     yield f"Fit of {_title(fit)}"
     if fit.status:
         yield f"Status: {Status(int(fit.status)).message}"
@@ -41,18 +42,28 @@ def _of_one(fit: "Fit") -> Iterator[str]:
     yield from fit._remarks()
     for name, value in (fit.parameters or {}).items():
         yield f"{name}: {value}"
+    yield _clusters(fit)
+    if len(fit.centers) > _MOST_CENTERS:
+        yield f"… and {len(fit.centers) - _MOST_CENTERS:,} more"
 
+
+def _clusters(fit: "Fit") -> Table:
     centers = np.asarray(fit.centers)
     weights = getattr(fit, "weights", None) if len(centers) > 1 else None
-    heads = ["rows"] * (fit.labels is not None) + ["weight"] * (weights is not None)
-    rows = [["group" if fit.rule.names_groups else "cluster", *heads, "centre"]]
+    names = None if fit.columns is None or are_places(fit.columns) else fit.columns
+    more = ["…"] * (centers.shape[1] > _MOST_COORDINATES)
+    head = ["group" if fit.rule.names_groups else "cluster"]
+    head += ["rows"] * (fit.labels is not None) + ["weight"] * (weights is not None)
+    rows = [head + ([*map(str, names[:_MOST_COORDINATES]), *more] if names else ["centre"])]
     for j, center in enumerate(centers[:_MOST_CENTERS]):
-        size = [] if fit.labels is None else [f"{np.sum(fit.labels == j):,}"]
-        size += [] if weights is None else [f"{weights[j]:.4f}"]
-        more = ", …" if len(center) > _MOST_COORDINATES else ""
-        rows.append(
-            [str(j), *size, ", ".join(f"{t:.6g}" for t in center[:_MOST_COORDINATES]) + more]
-        )
-    yield from table(rows)
-    if len(centers) > _MOST_CENTERS:
-        yield f"… and {len(centers) - _MOST_CENTERS:,} more"
+        row = [cluster_name(fit, j)]
+        row += [] if fit.labels is None else [f"{np.sum(fit.labels == j):,}"]
+        row += [] if weights is None else [f"{weights[j]:.4f}"]
+        coordinates = [f"{t:.6g}" for t in center[:_MOST_COORDINATES]] + more
+        rows.append(row + (coordinates if names else [", ".join(coordinates)]))
+    return rows
+
+
+def cluster_name(fit: "Fit", j: int) -> str:
+    names = fit.group_names or ()
+    return one_line(names[j] if j < len(names) else j)

@@ -85,7 +85,7 @@ def curves(
     """
     require_model(method, F)
     require_eager("curves", method, F, x, eps)
-    x, point = checks.as_locations("x", x, F.dimension), checks.point_shape(F.dimension)
+    x, point = F._locations("x", x), checks.point_shape(F.dimension)
     eps = checks.probabilities("eps", checks.as_real("eps", eps))
     clean, shape = fit(method, F).centers, eps.shape + x.shape[: x.ndim - len(point)]
     if F.dimension == 1 and len(clean) != F.n_groups:

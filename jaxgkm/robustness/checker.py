@@ -113,7 +113,7 @@ def check_influence(
     """
     require_distribution("F", F)
     p = F.dimension
-    points = checks.as_locations("x", x, p).reshape(-1, *checks.point_shape(p)).astype(np.float64)
+    points = F._locations("x", x).reshape(-1, *checks.point_shape(p)).astype(np.float64)
 
     def exact(x: np.ndarray, group: int | None = group) -> np.ndarray:
         return _columns(influence(functional, F, x, order, group, return_error=True)[0], len(x))

@@ -1,5 +1,6 @@
 """Each row's influence beside its robust distance, in the manner of Pison and Van Aelst (2004)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,19 +9,19 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 from scipy.special import chdtri
 
 from jaxgkm._numerics.precision import as_numpy, eager_float64
-from jaxgkm._numerics.printing import table
+from jaxgkm._numerics.printing import Report, Table
 from jaxgkm._numerics.status import Status, failed, warn
 from jaxgkm.distributions import Sample
 from jaxgkm.methods import MCD, Fit, Method
 from jaxgkm.methods.batch import Batch
-from jaxgkm.methods.fitting import as_rows, fit_each
-from jaxgkm.robustness.inference import cluster_sizes, fewest_rows, fitted, limit_on_rows
+from jaxgkm.methods.fitting import as_rows, fit_each, fitted
+from jaxgkm.robustness.inference import cluster_sizes, fewest_rows, limit_on_rows
 
 _TAIL, _SHOWN = 0.025, 10
 
 
-@dataclass(frozen=True)
-class RowInfluence:
+@dataclass(frozen=True, repr=False)
+class RowInfluence(Report):
     """What `row_influence` returns.
 
     Attributes:
@@ -53,18 +54,16 @@ class RowInfluence:
         """Outlying, but not influential."""
         return self.outlying & ~self.influential
 
-    def __str__(self) -> str:
+    def _blocks(self) -> Iterator[str | Table]:
         harmful = self.outlying & self.influential
         worst = np.lexsort((-self.distance, -self.influence))[:_SHOWN]
         rows = [[f"{i}", f"{self.influence[i]:.3g}", f"{self.distance[i]:.3g}"] for i in worst]
-        return "\n".join(
-            [
-                f"Of {len(harmful):,} rows, {self.harmless.sum():,} are harmless outliers,"
-                f" {harmful.sum():,} are influential outliers, and"
-                f" {(self.influential & ~harmful).sum():,} others are influential.",
-                *table([["row", "influence", "distance"], *rows]),
-            ]
+        yield (
+            f"Of {len(harmful):,} rows, {self.harmless.sum():,} are harmless outliers,"
+            f" {harmful.sum():,} are influential outliers, and"
+            f" {(self.influential & ~harmful).sum():,} others are influential."
         )
+        yield [["row", "influence", "distance"], *rows]
 
 
 def row_influence(method: Method, data: Any, key: PRNGKeyArray | None = None) -> RowInfluence:

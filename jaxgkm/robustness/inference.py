@@ -10,8 +10,7 @@ from jaxgkm._numerics.precision import compiled, concrete, precise
 from jaxgkm._numerics.status import Status, failed, nan_where, report
 from jaxgkm.distributions import Sample
 from jaxgkm.methods import Fit, Method
-from jaxgkm.methods.base import require_method
-from jaxgkm.methods.fitting import as_rows, require_rows_in_groups
+from jaxgkm.methods.fitting import as_rows, fitted
 from jaxgkm.methods.limit import Limit
 from jaxgkm.robustness.asymptotics import Statistic, centers_of, covariance_of, slopes_of
 
@@ -25,15 +24,6 @@ def fewest_rows(p: int) -> int:
 def cluster_sizes(labels: Array, weights: Any, centers: Array) -> Float[Array, " k"]:
     members = jax.nn.one_hot(labels, len(centers))
     return (members if weights is None else members * weights[:, None]).sum(axis=0)
-
-
-def fitted(method: Method, sample: Sample, key: Any) -> Fit:
-    require_method("method", method)
-    if method.supervised:
-        require_rows_in_groups(method, sample)
-    fit = method._fit_sample(sample, key)
-    report(fit.status, "fit")
-    return fit
 
 
 def limit_on_rows(method: Method, sample: Sample, fit: Fit, key: Any) -> Limit:

@@ -69,7 +69,7 @@ def influence(
             " inference. Use smooth(sample), sensitivity_curve or bootstrap; or pass"
             " local=True to get it anyway"
         )
-    x, point = checks.as_locations("x", x, F.dimension), checks.point_shape(F.dimension)
+    x, point = F._locations("x", x), checks.point_shape(F.dimension)
     points = prepared(x.reshape(-1, *point))
 
     def compute() -> PyTree:

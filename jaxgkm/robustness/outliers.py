@@ -12,8 +12,7 @@ from jaxgkm._numerics.precision import as_numpy, eager_float64
 from jaxgkm._numerics.status import failed
 from jaxgkm.distributions import Sample
 from jaxgkm.methods import GeneralizedKMeans, Method
-from jaxgkm.methods.fitting import as_rows
-from jaxgkm.robustness.inference import fitted
+from jaxgkm.methods.fitting import as_rows, fitted
 
 # In widths of the data: where the outliers go, and how far a centre that follows them must get.
 _FAR, _BROKEN = 1e9, 30.0

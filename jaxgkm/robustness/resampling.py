@@ -10,16 +10,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import as_numpy, eager_float64
-from jaxgkm._numerics.printing import progress_bar, table
+from jaxgkm._numerics.printing import Report, Table, progress_bar
 from jaxgkm._numerics.status import Status, failed, report_batch
 from jaxgkm.distributions import Sample
 from jaxgkm.distributions.contamination import as_group
 from jaxgkm.methods import Fit, Method
 from jaxgkm.methods.base import key_or_default
 from jaxgkm.methods.batch import Batch
-from jaxgkm.methods.fitting import as_rows, fit_each
+from jaxgkm.methods.fitting import as_rows, fit_each, fitted
+from jaxgkm.methods.summary import cluster_name
 from jaxgkm.robustness.asymptotics import Statistic, centers_of
-from jaxgkm.robustness.inference import fitted
 from jaxgkm.robustness.influence import Functional, real_parts
 
 # The numbers in the samples that are held at one time.
@@ -69,13 +69,13 @@ def _refits(
                 if not method.supervised:
                     fits = _matched(fits, first, labels, batch.weights)
                 bar.update(len(batch.x))
-                yield fits._without(*_OF_ROWS)
+                yield fits._with(**dict.fromkeys(_OF_ROWS))
 
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts())
 
 
-@dataclass(frozen=True)
-class Bootstrap:
+@dataclass(frozen=True, repr=False)
+class Bootstrap(Report):
     """What `bootstrap` returns. Its summaries are of the centres, or of any other `statistic`.
 
     Attributes:
@@ -120,16 +120,17 @@ class Bootstrap:
         )
         return np.quantile(self.values(statistic), [(1 - level) / 2, (1 + level) / 2], axis=0)
 
-    def __str__(self) -> str:
-        columns: Any = self.fit.centers, self.standard_errors(), *self.interval()
+    def _blocks(self) -> Iterator[str | Table]:
+        yield f"{len(self.failed):,} resamples, of which {self.n_failed:,} failed"
+        if len(self.failed) - self.n_failed < 2:
+            return
+        numbers: Any = self.fit.centers, self.standard_errors(), *self.interval()
+        columns = self.fit.columns or range(self.fit.centers.shape[1])
         rows = [
-            [*map(str, place), *(f"{column[place]:.5g}" for column in columns)]
-            for place in np.ndindex(self.fit.centers.shape)
+            [cluster_name(self.fit, j), str(columns[q]), *(f"{a[j, q]:.5g}" for a in numbers)]
+            for j, q in np.ndindex(self.fit.centers.shape)
         ]
-        title = f"{len(self.failed):,} resamples, of which {self.n_failed:,} failed"
-        return "\n".join(
-            [title, *table([["cluster", "column", "centre", "s.e.", "2.5%", "97.5%"], *rows])]
-        )
+        yield [["cluster", "column", "centre", "s.e.", "2.5%", "97.5%"], *rows]
 
 
 def bootstrap(
@@ -174,7 +175,7 @@ def bootstrap(
 
         fits = _refits(method, sample, first, batches, replicates, key, progress)
     report_batch(fits.status)
-    return Bootstrap(first, fits)
+    return Bootstrap(first, fits._named(first.columns, first.group_names))
 
 
 def sensitivity_curve(
@@ -198,7 +199,7 @@ def sensitivity_curve(
     with eager_float64():
         sample = as_numpy(as_rows(data, looping="sensitivity_curve"))
         x, point = (
-            checks.as_locations("x", x, sample.dimension),
+            sample._locations("x", x),
             checks.point_shape(sample.dimension),
         )
         points, label = np.reshape(x, (-1, *point)), as_group(sample, group)
@@ -223,7 +224,7 @@ def sensitivity_curve(
             before, after = first.centers, fits.centers
         else:
             samples = (
-                Sample(with_each(point[None])[0], weights, groups, n_groups=sample.n_groups)
+                sample._with(x=with_each(point[None])[0], weights=weights, groups=groups)
                 for point in points
             )
             before = as_numpy(real_parts(functional(sample)))

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import logsumexp, softmax
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.frames import Names
 from jaxgkm._numerics.precision import as_numpy, eager_float64
 from jaxgkm.distributions import Distribution, Mixture, Sample
 from jaxgkm.distributions.base import NO_GROUP
@@ -29,6 +31,7 @@ class Kernels(Distribution):
     weights: Float[Array, " m"]
     means: Float[Array, "m p"]
     covariances: Float[Array, "m p p"]
+    columns: Names | None = eqx.field(static=True, default=None)
 
     @property
     def n_groups(self) -> int:
@@ -81,15 +84,17 @@ def smooth(data: Any, bandwidth: Any = None, *, components: int = 32) -> Distrib
                     f"bandwidth must be one number or {x.shape[1]}, not {bandwidth.shape}"
                 )
         if sample.groups is None:
-            return _kernels(x, weights, bandwidth, components)
+            return _kernels(x, weights, bandwidth, components, sample.columns)
         if weights[sample.groups == NO_GROUP].any():
             raise ValueError("smooth needs a group for every row, or for none, but some have −1")
         parts = [weights * (sample.groups == group) for group in range(sample.n_groups)]
-        laws = [_kernels(x, part, bandwidth, components) for part in parts]
+        laws = [_kernels(x, part, bandwidth, components, sample.columns) for part in parts]
         return Mixture(laws, np.sum(parts, axis=1) / weights.sum())
 
 
-def _kernels(x: np.ndarray, weights: np.ndarray, bandwidth: Any, components: int) -> Kernels:
+def _kernels(
+    x: np.ndarray, weights: np.ndarray, bandwidth: Any, components: int, columns: Names | None
+) -> Kernels:
     # Copies of a row become its weight, and the order of the rows does not matter.
     x, places = np.unique(x[weights > 0], axis=0, return_inverse=True)
     weights, p = np.bincount(places.ravel(), weights[weights > 0]), x.shape[1]
@@ -106,7 +111,7 @@ def _kernels(x: np.ndarray, weights: np.ndarray, bandwidth: Any, components: int
     for part in np.split(z, range(_CHUNK, len(z), _CHUNK)):
         part += _score(part, masses, means, covariances) / 2
     masses, means, covariances = _merged(z, weights, labels)
-    return Kernels(masses / masses.sum(), middle + h * means, covariances * np.outer(h, h))
+    return Kernels(masses / masses.sum(), middle + h * means, covariances * np.outer(h, h), columns)
 
 
 def _merged(z: np.ndarray, weights: np.ndarray, labels: np.ndarray) -> tuple[Any, Any, Any]:

@@ -1,7 +1,7 @@
 """Penalised likelihoods over k and the restriction factor, and a shortlist of their best fits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.printing import progress_bar, table
+from jaxgkm._numerics.printing import Report, Table, progress_bar
 from jaxgkm.methods import GaussianFit, TClust
 from jaxgkm.selection.agreement import adjusted_rand_index
 from jaxgkm.selection.grid import SWEEPS, Grid, as_axis, as_sample, place_of
@@ -34,15 +34,15 @@ class Candidate(NamedTuple):
         return f"<{place}: {self.value:.2f}, stable for c from {low:g} to {high:g}>"
 
 
-@dataclass(frozen=True, eq=False)
-class Criteria:
+@dataclass(frozen=True, eq=False, repr=False)
+class Criteria(Report):
     """`values[name]` has a row for each k and a column for each factor, and the least is best. A
     failed cell is NaN."""
 
     k: tuple[int, ...]
     restr_factor: tuple[float, ...]
     values: dict[str, Float[np.ndarray, "k c"]]
-    _grids: dict[str, Grid] = field(repr=False)
+    _grids: dict[str, Grid]
 
     def _named(self, criterion: str | None) -> str:
         return checks.one_of("criterion", criterion or next(iter(self.values)), *self.values)
@@ -94,10 +94,15 @@ class Criteria:
                 value = float(self.values[name][i, j])
                 yield Candidate(self.k[i], self.restr_factor[j], value, stable, grid.fit(i, j))
 
-    def __str__(self) -> str:
-        return "\n\n".join("\n".join(self._lines(name)) for name in self.values)
+    def _blocks(self) -> Iterator[str | Table]:
+        for i, name in enumerate(self.values):
+            yield from [""] * (i > 0)
+            yield from self._blocks_of(name)
+        if len({self.best(name)[0] for name in self.values}) > 1:
+            yield ""
+            yield "The criteria disagree on k; compare the fits on their shortlists."
 
-    def _lines(self, name: str) -> Iterator[str]:
+    def _blocks_of(self, name: str) -> Iterator[str | Table]:
         k, factor = self.best(name)
         ends = [
             setting
@@ -108,7 +113,7 @@ class Criteria:
         yield f"{name}: least at k = {k}, c = {factor:g}{remark}"
         rows = zip(self.k, self.values[name], strict=True)
         head = ["k \\ c", *(f"{c:g}" for c in self.restr_factor)]
-        yield from table([head, *([str(k), *(f"{v:.2f}" for v in row)] for k, row in rows)])
+        yield [head, *([str(k), *(f"{v:.2f}" for v in row)] for k, row in rows)]
 
 
 def _free_parameters(method: TClust, k: np.ndarray, c: np.ndarray, p: int) -> np.ndarray:

@@ -1,18 +1,19 @@
 """Trimmed likelihood curves, over k and α."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from jaxgkm._numerics.printing import progress_bar, table
+from jaxgkm._numerics.printing import Report, Table, progress_bar
 from jaxgkm.methods import GaussianFit, TClust
 from jaxgkm.selection.grid import SWEEPS, Grid, as_axis, as_sample, place_of, trimming_axis
 
 
-@dataclass(frozen=True, eq=False)
-class Curves:
+@dataclass(frozen=True, eq=False, repr=False)
+class Curves(Report):
     """Each array has a row for each k and a column for each trimming level. A failed cell is NaN.
 
     Attributes:
@@ -29,14 +30,14 @@ class Curves:
     least_weight: Float[np.ndarray, "k levels"]
     restricted: Bool[np.ndarray, "k levels"]
     unrestricted_factor: Float[np.ndarray, "k levels"]
-    _name: str = field(repr=False)
-    _grid: Grid = field(repr=False)
+    _name: str
+    _grid: Grid
 
     def fit(self, k: int, level: float) -> GaussianFit:
         """The fit at one point of the curves."""
         return self._grid.fit(place_of("k", k, self.k), place_of(self._name, level, self.levels))
 
-    def __str__(self) -> str:
+    def _blocks(self) -> Iterator[str | Table]:
         marks = np.char.add(
             np.where(self.restricted, "*", ""), np.where(self.least_weight == 0, "°", "")
         )
@@ -45,8 +46,9 @@ class Curves:
             for k, *row in zip(self.k, self.log_likelihood, marks, strict=True)
         ]
         head = [f"k \\ {self._name}", *(f"{level:g}" for level in self.levels)]
-        key = "* the restriction is active; ° a cluster is empty"
-        return "\n".join(["Trimmed log-likelihood", *table([head, *rows]), key])
+        yield "Trimmed log-likelihood"
+        yield [head, *rows]
+        yield "* the restriction is active; ° a cluster is empty"
 
 
 def likelihood_curves(

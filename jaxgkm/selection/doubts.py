@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, frames
 from jaxgkm._numerics.status import failed, report
 from jaxgkm.methods import DiscriminantFit, Fit, GaussianFit
 from jaxgkm.selection.grid import as_sample
@@ -43,7 +43,8 @@ def discriminant_factors(fit: Fit, data: Any, threshold: float = 0.1) -> Doubts:
     ):
         raise ValueError("fit must be one fit of a clustering method to data")
     threshold = checks.probabilities("threshold", checks.as_positive("threshold", threshold))
-    sample, labels, (k, p) = as_sample(data), np.asarray(fit.labels), fit.centers.shape
+    sample = as_sample(frames.by_name("data", data, fit.columns))._in_terms_of("data", fit.columns)
+    labels, (k, p) = np.asarray(fit.labels), fit.centers.shape
     if failed(fit.status):
         report(fit.status, "score a failed fit")
     if len(sample.x) != len(labels):

@@ -94,6 +94,7 @@ class Grid:
 
     def __init__(self, methods: Sequence[Sequence[TClust]], sample: Sample) -> None:
         self.methods, self.sample = methods, Sample(sample.x, sample.weights)
+        self.columns = sample.columns
         self.shape, room = (len(methods), len(methods[0])), methods[-1][0].k
         with eager_float64():
             self._solvers = {
@@ -207,7 +208,7 @@ class Grid:
         by_cluster = {
             name: getattr(fit, name)[:k] for name in ("centers", "weights", "covariances", "radius")
         }
-        return replace(fit, posteriors=fit.posteriors[:, :k], **by_cluster)
+        return replace(fit, posteriors=fit.posteriors[:, :k], **by_cluster)._named(self.columns)
 
 
 def _shares(solver: TClustSolver, cell: _Cell) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One method's fit, followed as α moves."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from jaxgkm._numerics.printing import progress_bar, table
+from jaxgkm._numerics.printing import Report, Table, progress_bar
 from jaxgkm.distributions import Sample
 from jaxgkm.error_rates import best_groups
 from jaxgkm.methods import Fit, GeneralizedKMeans, TClust, fit
@@ -17,8 +18,8 @@ from jaxgkm.selection.agreement import adjusted_rand_index
 from jaxgkm.selection.grid import SWEEPS, Grid, as_sample, trimming_axis
 
 
-@dataclass(frozen=True, eq=False)
-class Path:
+@dataclass(frozen=True, eq=False, repr=False)
+class Path(Report):
     """Each array leads with the trimming levels. A cluster keeps its number along them.
 
     Attributes:
@@ -33,10 +34,10 @@ class Path:
     labels: Int[np.ndarray, "levels n"]
     objective: Float[np.ndarray, " levels"]
     agreement: Float[np.ndarray, " levels-1"]
-    fits: tuple[Fit, ...] = field(repr=False)
-    _name: str = field(repr=False)
+    fits: tuple[Fit, ...]
+    _name: str
 
-    def __str__(self) -> str:
+    def _blocks(self) -> Iterator[str | Table]:
         head = [self._name, "objective", "agreement with the last", "rows in each cluster"]
         agreement = ["", *(f"{index:.3f}" for index in self.agreement)]
         k = self.centers.shape[1]
@@ -44,7 +45,7 @@ class Path:
             ", ".join(map(str, np.bincount(row[row >= 0], minlength=k))) for row in self.labels
         ]
         columns = zip(self.levels, self.objective, agreement, sizes, strict=True)
-        return "\n".join(table([head, *([f"{a:g}", f"{b:.6g}", *rest] for a, b, *rest in columns)]))
+        yield [head, *([f"{a:g}", f"{b:.6g}", *rest] for a, b, *rest in columns)]
 
 
 def alpha_path(

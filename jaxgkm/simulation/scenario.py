@@ -54,11 +54,12 @@ class Scenario(eqx.Module):
             require_groups(name, model)
         p = F.dimension
         checks.require_same_dimension(F=p, test=self.test.dimension)
+        self.test = self.test._in_terms_of("test", F.columns, F.group_names)
         self.eps = as_eps(eps)
         if outlier is None and concrete(self.eps):
             raise ValueError(f"eps is {eps}, but there is no outlier; give one, or leave eps at 0")
         # A clean scenario has an outlier of no mass, so that it shares the compiled program.
-        self.outlier = as_outliers("outlier", np.zeros(p) if outlier is None else outlier, p)
+        self.outlier = as_outliers("outlier", np.zeros(p) if outlier is None else outlier, F)
         if group is None:
             raise ValueError("group is None, but outliers need a group to have a training error")
         self.group = as_group(F, group)

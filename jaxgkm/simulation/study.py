@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxgkm._numerics.printing import table
+from jaxgkm._numerics.extras import extra
+from jaxgkm._numerics.printing import Report, Table, latex_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +34,7 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Study:
+class Study(Report):
     """What `simulate` returns. Index it by name: `study[scenario, method, statistic]`.
 
     Attributes:
@@ -96,17 +97,29 @@ class Study:
         rows = [(*cell, *self.difference(*cell)) for cell in names]
         return _frame(rows, ["scenario", "method", "reference", "statistic"])
 
-    def _rows(self) -> Iterator[list[str]]:
-        yield ["scenario", "method", *map(str, self.statistics)]
-        for scenario, method in product(self.scenarios, self.methods):
-            estimates = (self[scenario, method, statistic] for statistic in self.statistics)
-            yield [str(scenario), str(method), *map(str, estimates)]
+    def to_latex(self, statistics: str | Sequence[str] | None = None) -> str:
+        """A `tabular` of the means and their standard errors, for the booktabs package.
 
-    def __repr__(self) -> str:
-        title = (
-            f"{self.replicates:,} replicates of n = {self.n:,}: mean ± Monte Carlo standard error"
+        Args:
+            statistics: The columns; by default all.
+        """
+        names = [statistics] if isinstance(statistics, str) else statistics or self.statistics
+        head, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in self._table(names))
+        body = [r"\toprule", head, r"\midrule", *rows, r"\bottomrule"]
+        return "\n".join(
+            [rf"\begin{{tabular}}{{ll{'r' * len(names)}}}", *body, r"\end{tabular}", ""]
         )
-        return "\n".join([title, *table(self._rows())])
+
+    def _table(self, statistics: Sequence[str]) -> Table:
+        rows = [["scenario", "method", *map(str, statistics)]]
+        for scenario, method in product(self.scenarios, self.methods):
+            estimates = (self[scenario, method, statistic] for statistic in statistics)
+            rows.append([str(scenario), str(method), *map(str, estimates)])
+        return rows
+
+    def _blocks(self) -> Iterator[str | Table]:
+        yield f"{self.replicates:,} replicates of n = {self.n:,}: mean ± Monte Carlo standard error"
+        yield self._table(self.statistics)
 
 
 def _position(kind: str, name: Hashable, names: Sequence[Hashable]) -> int:
@@ -116,6 +129,7 @@ def _position(kind: str, name: Hashable, names: Sequence[Hashable]) -> int:
 
 
 def _frame(rows: list[tuple], names: list[str]) -> "pd.DataFrame":
-    import pandas as pd  # An optional dependency.
+    with extra("pandas"):
+        import pandas as pd
 
     return pd.DataFrame(rows, columns=[*names, *Estimate._fields])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -83,8 +83,8 @@ class GaussianFit(Fit):
     def _shifted(self, by: Float[Array, " p"]) -> Self:
         return replace(super()._shifted(by), raw=self.raw and self.raw._shifted(by))
 
-    def _without(self, *names: str) -> Self:
-        return replace(super()._without(*names), raw=self.raw and self.raw._without(*names))
+    def _with(self, **changes: Any) -> Self:
+        return super()._with(**changes, raw=self.raw and self.raw._with(**changes))
 
     def _remarks(self) -> Iterator[str]:
         if self.labels is not None:
