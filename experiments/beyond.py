@@ -2,10 +2,11 @@
 
 import numpy as np
 from design import METHODS, normals
-from figures import STYLES, plot_in_pieces
+from figures import shared_legend
 from matplotlib.figure import Figure
 
 import jaxgkm as gkm
+from jaxgkm import plot
 
 FITS = METHODS | {
     "trimmed 2-means": gkm.GeneralizedKMeans(2, alpha=0.1),
@@ -18,24 +19,21 @@ def breakdown():
     panels = figure.subplots(2, 2, sharex="col", sharey="row")
     x, eps = np.geomspace(5, 500, 60), np.linspace(0, 0.16, 60)
     print("Breakdown at Δ = 5, α = 0.1")
-    for style, (name, method) in zip(STYLES, FITS.items(), strict=True):
+    for name, method in FITS.items():
         far, heavy = (
             gkm.breakdown.least_distance(method, F, 0.02),
             gkm.breakdown.least_eps(method, F, 40.0),
         )
         print(f"  {name:16s} ε = 0.02: |x| = {far:<8.4g} x = 40: ε = {heavy:.4g}")
-        paths = (x, (x, 0.02), far), (eps, (40.0, eps), heavy)
-        for column, (grid, contamination, jump) in zip(panels.T, paths, strict=True):
-            curves = gkm.breakdown.curves(method, F, *contamination, progress=False)
-            for axes, values in zip(column, (curves.bias, curves.test_error), strict=True):
-                plot_in_pieces(axes, grid, values, [jump], label=name, **style)
-    panels[0, 0].set(title="ε = 0.02", ylabel="bias of the centres", xscale="log")
+        paths = (x, 0.02, far), (40.0, eps, heavy)
+        for column, (*contamination, jump) in zip(panels.T, paths, strict=True):
+            for axes, draw in zip(column, (plot.breakdown, plot.error_rates), strict=True):
+                draw(method, F, *contamination, ax=axes, jumps=[jump], label=name).label_outer()
+    panels[0, 0].set(title="ε = 0.02", xscale="log")
     panels[0, 0].set_yscale("symlog", linthresh=0.1)
     panels[0, 0].set_ylim(bottom=0)
     panels[0, 1].set(title="x = 40")
-    panels[1, 0].set(xlabel="x", ylabel="test error")
-    panels[1, 1].set(xlabel="ε")
-    panels[1, 0].legend()
+    shared_legend(figure, 5)
     figure.suptitle("Breakdown at Δ = 5, with α = 0.1")
     return figure
 
@@ -59,11 +57,11 @@ def tclust_influence():
         }
         for axes, (name, value) in zip(row, values.items(), strict=True):
             for j, own in enumerate(value.reshape(len(x), 2).T):
-                plot_in_pieces(axes, x, own, jumps, label=f"cluster {j}", **STYLES[j])
+                plot.curve(x, own, axes, jumps=jumps, label=f"cluster {j}")
             state = "active" if fit.restricted else "slack"
             axes.set(title=f"{name}; c = {c}, {state}", xlabel="x")
         row[0].set(ylabel="IF(x)")
-    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    shared_legend(figure, 2)
     figure.suptitle(
         "The influence function of TCLUST at 0.4 N(−2, 0.6²) + 0.6 N(2, 1.3²), α = 0.05"
     )

@@ -2,10 +2,11 @@
 
 import jax
 import numpy as np
-from figures import STYLES
+from figures import shared_legend
 from matplotlib.figure import Figure
 
 import jaxgkm as gkm
+from jaxgkm import plot
 
 ROWS, NOISE, BOX = 900, 100, ((-20, -16), (22, 18))
 GROUPS = gkm.Mixture(
@@ -35,28 +36,11 @@ def fits(data):
     return {name: (fit, gkm.error_rate(fit, GROUPS)) for name, fit in results.items()}
 
 
-def draw(axes, x, labels, title):
-    for j, marker in enumerate("o^s"):
-        axes.scatter(*x[labels == j].T, color=STYLES[j]["color"], marker=marker, s=8)
-    axes.scatter(*x[labels < 0].T, color="0.4", marker="x", s=12, linewidths=0.8)
-    axes.set(title=title, aspect="equal", xlabel="x₁")
-
-
-def outline(axes, fit):
-    """Where each cluster starts to trim."""
-    angles = np.linspace(0, 2 * np.pi, 200)
-    roots = np.linalg.cholesky(getattr(fit, "covariances", [np.eye(2)] * 3))
-    for center, root, radius in zip(fit.centers, roots, fit.radius * np.ones(3), strict=True):
-        edge = center[:, None] + radius * root @ [np.cos(angles), np.sin(angles)]
-        axes.plot(*edge, color="black", lw=0.8)
-
-
 def closing(seed):
-    figure, data = Figure((13, 4.2), layout="constrained"), sample(seed)
+    figure, data = Figure((13, 4.4), layout="constrained"), sample(seed)
     truth, *panels = figure.subplots(1, 3, sharex=True, sharey=True)
-    draw(truth, data.x, data.groups, "the groups, and 10% of noise (×)")
+    plot.sample(data, truth).set(title="the groups, and 10% of noise (×)", aspect="equal")
     for axes, (name, (fit, error)) in zip(panels, fits(data).items(), strict=True):
-        draw(axes, data.x, fit.labels, f"{name}: test error {error:.1%}")
-        outline(axes, fit)
-    truth.set_ylabel("x₂")
+        plot.fit(fit, data, axes).set(title=f"{name}: test error {error:.1%}", aspect="equal")
+    shared_legend(figure, 7)
     return figure

@@ -5,41 +5,28 @@ from design import METHODS, normals
 from matplotlib.figure import Figure
 
 import jaxgkm as gkm
-
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-STYLES = [
-    {"color": "#0072B2", "linestyle": "-"},
-    {"color": "#D55E00", "linestyle": "--"},
-    {"color": "#009E73", "linestyle": "-."},
-    {"color": "#CC79A7", "linestyle": ":"},
-]
+from jaxgkm import plot
 
 
-def plot_in_pieces(axes, x, y, jumps, **style):
-    """Plot a curve without joining it across its jumps."""
-    gaps = np.searchsorted(x, jumps)
-    axes.plot(np.insert(x, gaps, np.nan), np.insert(y, gaps, np.nan), **style)
+def shared_legend(figure, columns):
+    """One legend under the figure, in place of each panel's."""
+    panels = [axes for axes in figure.axes if axes.get_legend()]
+    figure.legend(
+        *panels[-1].get_legend_handles_labels(), loc="outside lower center", ncols=columns
+    )
+    for axes in panels:
+        axes.get_legend().remove()
 
 
-def error_rates(title, label, grid, contaminated, jumps=()):
+def error_rates(title, x, eps, jumps=()):
     """Both error rates of both methods at the optimal model, along a path of contaminations."""
-    F = normals()
     figure = Figure((9, 6.5), layout="constrained")
     panels = figure.subplots(2, 2, sharex=True, sharey="col")
     for row, (name, method) in zip(panels, METHODS.items(), strict=True):
-        laws = [contaminated(F, value) for value in grid]
-        fits = [gkm.fit(method, G) for G in laws]
-        rates = {
-            "test error (TER)": [gkm.error_rate(fit, F) for fit in fits],
-            "training error (ER)": list(map(gkm.error_rate, fits, laws)),
-        }
-        for axes, (rate, values) in zip(row, rates.items(), strict=True):
-            axes.axhline(gkm.bayes_error(F), label="optimal", **STYLES[0])
-            plot_in_pieces(axes, grid, values, jumps, label="contaminated", **STYLES[1])
-            axes.set(title=name, ylabel=rate)
-    for axes in panels[1]:
-        axes.set_xlabel(label)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+        for axes, rate in zip(row, ("test", "training"), strict=True):
+            options = {"rate": rate, "jumps": jumps, "label": "contaminated"}
+            plot.error_rates(method, normals(), x, eps, 0, axes, **options).set_title(name)
+    shared_legend(figure, 2)
     figure.suptitle(title)
     return figure
 
@@ -53,15 +40,10 @@ def influence_curves(title, curves):
         def training_error(G, method=method):
             return gkm.error_rate(gkm.fit(method, G), G)
 
-        for style, (label, (F, group)) in zip(STYLES, curves.items(), strict=False):
-            left, right = gkm.fit(method, F).centers[:, 0]
-            cutoff = (left + right) / 2
-            jumps = [left, cutoff, right] if method.penalty.is_sharp else [cutoff]
-            curve = gkm.influence(training_error, F, x, group=group)
-            plot_in_pieces(axes, x, curve, jumps, label=label, **style)
-        axes.axhline(0, color="0.8", linewidth=0.8, zorder=0)
-        axes.set(title=name, xlabel="x", ylabel="IF(x; ER, F)")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+        for label, (F, group) in curves.items():
+            plot.influence(training_error, F, x, group=group, ax=axes, label=label)
+        axes.set(title=name, ylabel="IF(x; ER, F)")
+    shared_legend(figure, 4)
     figure.suptitle(title)
     return figure
 
@@ -69,15 +51,13 @@ def influence_curves(title, curves):
 FIGURES = {
     "figure1": lambda: error_rates(
         "Figure 1: 0.5 N(−1, 1) + 0.5 N(1, 1) with mass ε at x = −0.5, in the left group",
-        "ε",
-        np.linspace(0, 0.5, 101),
-        lambda F, eps: gkm.contaminate(F, -0.5, eps, group=0),
+        x=-0.5,
+        eps=np.linspace(0, 0.5, 101),
     ),
     "figure2": lambda: error_rates(
         "Figure 2: 0.5 N(−1, 1) + 0.5 N(1, 1) with mass 0.1 at x, in the left group",
-        "x",
-        np.linspace(-4, 4, 320),
-        lambda F, x: gkm.contaminate(F, x, 0.1, group=0),
+        x=np.linspace(-4, 4, 320),
+        eps=0.1,
         jumps=[0.0],
     ),
     "figure3": lambda: influence_curves(

@@ -2,10 +2,12 @@ import gc
 import os
 
 import jax
+import matplotlib as mpl
 import pytest
 
 # The library must not lean on silent broadcasting. x64 stays off, as it is for most users.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+mpl.use("agg")
 # Tracing makes millions of objects and tracebacks. These two settings nearly halve its time.
 gc.set_threshold(500_000, 20, 20)
 jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -15,4 +16,7 @@ EXAMPLES = {
 def test_examples_run(page):
     names = {}
     exec(EXAMPLES[page], names)
+    for number in plt.get_fignums():
+        plt.figure(number).draw_without_rendering()
+    plt.close("all")
     assert "gkm" in names
