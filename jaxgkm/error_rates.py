@@ -82,7 +82,8 @@ def error_rate(
     if isinstance(rule, Fit) and rule.is_batch:
         return jax.vmap(lambda fit: error_rate(fit, F, match, return_error=return_error))(rule)
     if isinstance(rule, Fit):
-        rule, F = rule.rule, F._in_terms_of("F", rule.columns, rule.group_names)
+        F = F._in_terms_of("F", rule.columns, rule.group_names)
+        rule = rule.rule
     elif not isinstance(rule, Rule):
         rule = NearestCenter(frames.by_name("rule", rule, F.columns))
     require_groups("F", F)

@@ -52,6 +52,11 @@ class Penalty(eqx.Module):
         """
         return switch_points(self.value)
 
+    @property
+    def _users_code(self) -> ScalarFunction | None:
+        """A user's subclass may be edited between runs, so its name does not identify it."""
+        return None if type(self).__module__ == __name__ else ScalarFunction(self.value)
+
     def slope(self, r: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """Ω′(r), for r > 0."""
         return jnp.vectorize(derivative(self.value))(r)

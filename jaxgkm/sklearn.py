@@ -117,7 +117,7 @@ class _Clusterer(ClusterMixin, _Estimator):
         x = self._points(X)
         return self.fit_.distances(x)
 
-    def _kept(self, losses: np.ndarray, sample_weight: Any) -> tuple[float, float]:
+    def _kept(self, losses: Any, sample_weight: Any) -> tuple[float, float]:
         """The sum of the losses and of the weights, after trimming these rows in their turn."""
         weights = _weights(sample_weight, len(losses))
         share = trimmed_share(self._alpha + 1e-15, None, len(losses), weights)
@@ -174,7 +174,8 @@ class GeneralizedKMeans(_Clusterer):
 
     def _method(self) -> methods.GeneralizedKMeans:
         penalty = Squared() if self.penalty is None else self.penalty
-        return methods.GeneralizedKMeans(**self._options() | {"penalty": penalty})
+        options: Any = self._options() | {"penalty": penalty}
+        return methods.GeneralizedKMeans(**options)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Weights are frequencies, and y is ignored."""
@@ -295,6 +296,8 @@ class FisherLDA(ClassifierMixin, _Estimator):
         if y is None:
             raise ValueError("FisherLDA requires y to be passed, but the target y is None")
         self.classes_, groups = _classes(column_or_1d(y, warn=True))
+        if len(self.classes_) < 2:
+            raise ValueError("FisherLDA needs two classes or more, but y has one class")
         sample = Sample(x, groups=groups)
         self._fit(methods.FisherLDA(self.priors, self.estimator), X, sample)
         fit, first = self.fit_, int(len(self.classes_) == 2)
@@ -328,7 +331,7 @@ class FisherLDA(ClassifierMixin, _Estimator):
 
 def _classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     groups, names = as_groups(y) if y.dtype.kind in "OSTU" else (None, None)
-    if names is not None:
+    if groups is not None and names is not None:
         return np.array(names, y.dtype), groups
     classes = np.unique(y)
     check_classification_targets(checks.finite("y", classes))

@@ -9,7 +9,6 @@ from scipy import stats
 
 import jaxgkm as gkm
 from jaxgkm._numerics.normal import normal_deviate
-from jaxgkm.simulation import run
 
 KEY = jax.random.key(0)
 METHODS = {"means": MEANS, "medoids": MEDOIDS}
@@ -77,8 +76,7 @@ def test_numbers_depend_on_the_key_alone(dtype):
     assert (values(scenario, dtype=dtype, key=jax.random.key(1))[0, 1] != base[0, 1]).all()
 
 
-def test_summaries_across_blocks_equal_numpy_s(monkeypatch):
-    monkeypatch.setattr(run, "_BLOCK", 64)
+def test_summaries_across_blocks_equal_numpy_s():
     study = gkm.simulate(METHODS, {"s": gkm.Scenario(normals(0.3))}, 50, 300, KEY, keep_values=True)
     means, medoids = (study.replicate_values("s", name, "test_error") for name in METHODS)
     assert_allclose(study["s", "means", "test_error"], [means.mean(), stats.sem(means), 0])

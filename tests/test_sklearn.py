@@ -32,6 +32,7 @@ KINDS = np.array(["x", "y", "z"])[GROUPS]
 def test_check_estimator(kind):
     # scikit-learn excuses its own KMeans from this one, as a search draws other starts.
     excused = {"check_sample_weight_equivalence_on_dense_data": "random starts"}
+    excused = None if kind is FisherLDA else excused
     results = check_estimator(kind(), expected_failed_checks=excused, on_fail=None)
     assert not [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"]
     assert sum(r["status"] == "passed" for r in results) > 45

@@ -1,68 +1,37 @@
 """Running compiled code over many rows: in chunks that fit the cache, on every core."""
 
 import math
-import os
-import sys
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
+from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
+from jaxgkm._numerics.devices import device_memory, on_cpu, on_each_device, sharded
 from jaxgkm._numerics.fusion import outermost_jit
-from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH, eager_float64, transforming
-
-CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-# Its threads start on first use and stay: new ones would double the time of a short batch.
-_HELPERS = ThreadPoolExecutor(CORES, "jaxgkm")
+from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH, transforming
+from jaxgkm._numerics.threads import in_threads, share_out
 
 
 def chunk_size(n: int, values: int = 2**16) -> int:
-    """How many samples of n rows to work on at a time."""
-    if jax.default_backend() != "cpu":
-        return max(1, min(2**16, 2**24 // n))
+    """How many samples of n numbers to work on at a time."""
+    if not on_cpu():
+        # Room for three calls at once, each of which holds some twenty arrays.
+        return 1 << int(np.clip(math.log2(device_memory() / 512 / n), 0, 17))
     # About that many values fit the L2 cache. While memory allows, fill the vector lanes too.
     return max(min(512, 8 * (values // n // 8)), min(16, max(1, 2**22 // n)))
 
 
-def share_out(count: int, size: int, most: int) -> list[slice]:
-    """Cut `count` rows into tasks of up to `most` chunks, as many for each core."""
-    chunks = math.ceil(count / size)
-    tasks = min(chunks, CORES * math.ceil(chunks / most / CORES))
-    ends = [size * (chunks * task // tasks) for task in range(tasks + 1)]
-    return [slice(*pair) for pair in pairwise(ends)]
-
-
-def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """Run `task` on each item, on every core: XLA runs a loop of small kernels on one."""
-    pending = iter(items)
-
-    def work() -> None:
-        with eager_float64():
-            try:
-                for item in pending:
-                    task(item)
-            finally:
-                # After an error or Ctrl-C, leave the other threads nothing to do.
-                list(pending)
-
-    helpers = [_HELPERS.submit(work) for _ in range(min(CORES, len(items)) - 1)]
-    try:
-        work()
-    finally:
-        # One that has not started is not needed, and in a forked process it never would.
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+def enough_for(count: int, devices: int) -> int:
+    """A chunk size that holds each device's share. Similar counts get one, and so one program."""
+    return 1 << ((count - 1) // devices).bit_length()
 
 
 def each_sample(function: Callable[[Any, Any], PyTree], shared: PyTree, samples: PyTree) -> PyTree:
@@ -70,7 +39,7 @@ def each_sample(function: Callable[[Any, Any], PyTree], shared: PyTree, samples:
 
     On the CPU they take turns, under a caller's `vmap` too, so each loops only as long as it must.
     """
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return jax.vmap(function, in_axes=(None, 0))(shared, samples)
     one = partial(sequential_vmap(function), shared)
     if len(jax.tree.leaves(samples)[0]) > 1:
@@ -84,8 +53,12 @@ def map_chunks(
     rows: PyTree,
     size: int,
     of_samples: bool = False,
+    mesh: Mesh | None = None,
 ) -> PyTree:
-    """Apply `kernel(shared, chunk)`, which keeps the leading axis, to `size` rows at a time."""
+    """Apply `kernel(shared, chunk)`, which keeps the leading axis, to `size` rows at a time.
+
+    Each device of a `mesh` takes so many.
+    """
     count = len(jax.tree.leaves(rows)[0])
     leaves, form = jax.tree.flatten(shared)
     if transforming():
@@ -102,11 +75,13 @@ def map_chunks(
     np.empty(2**24, np.uint8)
     results, loop = Collector(count), _samples_loop if of_samples else _outer_loop
 
-    def run(start: int) -> None:
-        chunk = jax.tree.map(lambda a: _chunk(a[start : start + size], size), rows)
-        results.put(start, loop(leaves, chunk, kernel, form, size))
+    leaves, length = on_each_device(leaves, mesh), size * (mesh.size if mesh else 1)
 
-    in_threads(run, range(0, count, size))
+    def run(start: int) -> None:
+        chunk = jax.tree.map(lambda a: _chunk(a[start : start + length], length), rows)
+        results.put(start, loop(leaves, chunk, kernel, form, size, mesh))
+
+    in_threads(run, range(0, count, length))
     return results.whole
 
 
@@ -144,6 +119,8 @@ def aligned_copy(rows: Any) -> np.ndarray:
 
 def _chunk(rows: np.ndarray, length: int) -> np.ndarray:
     """An aligned copy, padded to `length` so that it compiles nothing new."""
+    if len(rows) == length and not on_cpu():
+        return rows
     copy = aligned((length, *rows.shape[1:]), rows.dtype)
     copy[: len(rows)], copy[len(rows) :] = rows, rows[-1]
     return copy
@@ -160,9 +137,15 @@ def _loop(leaves: list, rows: PyTree, kernel: Callable, form: PyTreeDef, size: i
     return jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), stacked)
 
 
+def _on_mesh(
+    leaves: list, rows: PyTree, kernel: Callable, form: PyTreeDef, size: int, mesh: Mesh | None
+) -> PyTree:
+    return sharded(partial(_loop, kernel=kernel, form=form, size=size), mesh)(leaves, rows)
+
+
 _nested_loop = jax.jit(_loop, static_argnums=(2, 3, 4))
-_outer_loop = outermost_jit(_loop, ONE_CORE_EACH, static_argnums=(2, 3, 4))
-_samples_loop = outermost_jit(_loop, FOR_ROWS, static_argnums=(2, 3, 4))
+_outer_loop = outermost_jit(_on_mesh, ONE_CORE_EACH, static_argnums=(2, 3, 4, 5))
+_samples_loop = outermost_jit(_on_mesh, FOR_ROWS, static_argnums=(2, 3, 4, 5))
 
 
 def in_float64(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -17,8 +17,8 @@ from jaxgkm._numerics.precision import concrete, is_traced, working_dtype
 # One number that a module holds: a Python float, a NumPy or JAX array, or a tracer.
 Parameter: TypeAlias = Any
 
-_MEMORY = (
-    np.inf if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MEMORY = (
+    2**62 if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 )
 
 
@@ -167,10 +167,10 @@ def require_same_dimension(**dimensions: int) -> None:
 
 def require_memory(what: str, size: float, remedy: str) -> None:
     """Refuse work that needs more bytes than the machine has."""
-    if size > _MEMORY:
+    if size > MEMORY:
         raise ValueError(
             f"{what} would need about {size / 1e9:,.0f} GB of memory, but this machine has"
-            f" {_MEMORY / 1e9:,.0f} GB; {remedy}"
+            f" {MEMORY / 1e9:,.0f} GB; {remedy}"
         )
 
 

@@ -11,6 +11,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jaxtyping import PyTree
 
+from jaxgkm._numerics.devices import on_cpu
+
 T = TypeVar("T")
 
 # Primitives that call a library, which one kernel cannot: by name, and all of linear algebra.
@@ -30,6 +32,8 @@ def materialized(tree: PyTree) -> PyTree:
 
     `lax.optimization_barrier` does not do this on the CPU; a call that cannot be inlined does.
     """
+    if not on_cpu():
+        return tree
     with set_xla_metadata(inlineable="false"):
         return _identity(tree)
 
@@ -59,7 +63,7 @@ def in_one_kernel(function: Callable[..., T], *args: Any) -> T:
 
     It cannot be under a caller's `jit`, where XLA may hand any sum to a library.
     """
-    if not _OWN_KERNELS.value:
+    if not (_OWN_KERNELS.value and on_cpu()):
         return function(*args)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     run = partial(jax.core.eval_jaxpr, traced.jaxpr)

@@ -15,9 +15,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jaxgkm._numerics.batching import CORES, Collector, in_threads
+from jaxgkm._numerics.batching import Collector
+from jaxgkm._numerics.devices import on_cpu
 from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, transforming
+from jaxgkm._numerics.threads import CORES, in_threads
 
 T = TypeVar("T")
 
@@ -89,7 +91,7 @@ def tile_rows(width: int) -> int:
 
 
 def _balanced(n: int, size: int) -> int:
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         size *= 2**10
     if n <= 2 * size:
         return n

@@ -57,7 +57,7 @@ def _named(groups: Any) -> tuple[np.ndarray, Names] | None:
 
 def _categories(groups: Any) -> list | None:
     """Those of pandas, or of an Enum of polars. Its Categorical has no order, and is only text."""
-    categories = getattr(getattr(groups, "dtype", None), "categories", None)
+    categories: Any = getattr(getattr(groups, "dtype", None), "categories", None)
     return categories.to_list() if hasattr(categories, "to_list") else None
 
 

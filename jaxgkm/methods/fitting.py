@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxgkm._numerics import checks, frames
-from jaxgkm._numerics.batching import map_chunks
-from jaxgkm._numerics.precision import concrete, is_traced, precise
+from jaxgkm._numerics.batching import enough_for, map_chunks
+from jaxgkm._numerics.devices import local_mesh, with_smaller_chunks
+from jaxgkm._numerics.precision import concrete, is_traced, precise, transforming
 from jaxgkm._numerics.quasi_random import replicates, spread
 from jaxgkm._numerics.status import report, report_batch
 from jaxgkm.distributions.base import (
@@ -135,8 +136,10 @@ def fit_each(
     (replicates, n), p = batch.x.shape[:2], batch.x[0, 0].size
     solver = method._solver(n, p, batch.weights, n_groups)
     samples = batch.x, batch.weights, batch.groups if method.supervised else None, init
-    size = min(solver.chunk_size(n, p), 1 << (max(replicates, most) - 1).bit_length())
-    return map_chunks(_fit_samples, (solver, key_or_default(key)), samples, size, of_samples=True)
+    mesh, shared = None if transforming() else local_mesh(), (solver, key_or_default(key))
+    size = min(solver.chunk_size(n, p), enough_for(max(replicates, most), mesh.size if mesh else 1))
+    in_chunks = partial(map_chunks, _fit_samples, shared, samples, of_samples=True, mesh=mesh)
+    return with_smaller_chunks(in_chunks, size)
 
 
 @precise

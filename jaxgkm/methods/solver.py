@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.batching import chunk_size, each_sample
+from jaxgkm._numerics.devices import on_cpu
 from jaxgkm._numerics.fusion import in_one_kernel, materialized
 from jaxgkm._numerics.precision import transforming
 from jaxgkm.methods import intervals
@@ -58,7 +59,7 @@ class KMeansSolver(Solver):
 
     def chunk_size(self, n: int, p: int) -> int:
         exact = self._room(n, p, False) >= 0
-        if jax.default_backend() != "cpu" or (exact and self.k == 2 and not self.trims):
+        if not on_cpu() or (exact and self.k == 2 and not self.trims):
             return chunk_size(n * p * (1 if exact else self.k), 2**17)
         # Enough to hide the cost of a call, and few enough to keep every core busy to the end.
         return int(np.clip(2 ** (15 if exact else 13) // n, 1, 64))
@@ -73,7 +74,7 @@ class KMeansSolver(Solver):
     ) -> Fit:
         n, p = len(x), x.size // len(x)
         exact = init is None and self._room(n, p, weights is not None) >= 0
-        large = n * self.k * (p + 2) >= _LARGE and jax.default_backend() == "cpu"
+        large = n * self.k * (p + 2) >= _LARGE and on_cpu()
         if transforming() or exact or not large:
             return super().fit_sample(x, weights, key, init)
         (solver, weights), x = jax.device_put((self, weights)), x.reshape(n, p)

@@ -22,8 +22,8 @@ from jaxgkm.plot.views import View, column_labels
 Styles = dict[int, dict[str, Any]]
 
 _APART = {"color": GREY, "marker": "x", "linewidths": 0.8}
-_CENTERS = {"color": "black", "edgecolors": "white", "marker": "P", "s": 80, "zorder": 4}
-_BOUNDARY = {"color": "black", "linewidth": 0.8}
+_CENTERS: Any = {"color": "black", "edgecolors": "white", "marker": "P", "s": 80, "zorder": 4}
+_BOUNDARY: Any = {"color": "black", "linewidth": 0.8}
 _MOST_NAMED, _GRID = 10, 300
 # Without trimming, an ellipse is at this Mahalanobis distance.
 _DISTANCE = 2.0
@@ -131,7 +131,7 @@ def _scatter(ax: Axes, places: np.ndarray, labels: np.ndarray, styles: Styles) -
     for j, style in styles.items():
         if (own := labels == j).any():
             area = size if j >= 0 else max(size, 10)
-            ax.scatter(*places[own].T, area, rasterized=len(places) > 5000, **style)
+            ax.scatter(places[own, 0], places[own, 1], area, rasterized=len(places) > 5000, **style)
     return ax
 
 
@@ -161,7 +161,7 @@ def _on_line(
     if isinstance(F, Sample):
         _histogram(ax, F, labels, label_styles(fit))
     elif F is not None:
-        x = np.linspace(*F.quantile(np.array([0.001, 0.999])), 600)
+        x = np.linspace(F.quantile(0.001), F.quantile(0.999), 600)
         ax.plot(x, F.pdf(x), color="black", label="density")
         ax.set(ylabel="density", ylim=(0, None))
     used = centers[_used(fit)]
@@ -203,10 +203,12 @@ def _boundaries(ax: Axes, fit: Fit, view: View) -> None:
     grid = np.stack(np.meshgrid(*steps.T), axis=-1)
     scores = _scores(fit, view.origin + grid.reshape(-1, 2) @ view.basis)[:, _used(fit)]
     second, first = np.sort(scores)[:, -2:].T
-    lines = []
+    lines: list[Any] = []
     for own in scores.T[:-1]:
         lead = own - np.where(own == first, second, first)
-        lines += contour_generator(*steps.T, lead.reshape(grid.shape[:2])).lines(0.0)
+        lines += contour_generator(steps[:, 0], steps[:, 1], lead.reshape(grid.shape[:2])).lines(
+            0.0
+        )
     label = "boundary" if len(view.origin) == 2 else "boundary in this plane"
     ax.add_collection(LineCollection(lines, label=label, **_BOUNDARY), autolim=False)
 

@@ -44,7 +44,7 @@ def influence(
     require_distribution("F", F)
     if F.dimension > 1:
         raise ValueError(f"F has p = {F.dimension}; use influence_surface")
-    x = np.linspace(*_bulk(F)[:, 0], 600) if x is None else np.unique(F._locations("x", x))
+    x = _across(_bulk(F)[:, 0], 600) if x is None else np.unique(F._locations("x", x))
     at = _columns(functional, F, order, group)
     values = at(x.astype(float))
     count = values.shape[1]
@@ -83,7 +83,7 @@ def influence_surface(
         raise ValueError("F is on the line; use influence")
     bulk = _bulk(F)
     x, y = (
-        np.linspace(*bulk[:, q], 200) if steps is None else checks.as_locations("xy"[q], steps)
+        _across(bulk[:, q], 200) if steps is None else checks.as_locations("xy"[q], steps)
         for q, steps in enumerate([x, x if y is None else y])
     )
     points = np.tile(bulk.mean(axis=0), (len(y), len(x), 1))
@@ -108,6 +108,10 @@ def _columns(
         return np.hstack([leaf.reshape(len(x), -1) for leaf in leaves])
 
     return at
+
+
+def _across(ends: np.ndarray, count: int) -> np.ndarray:
+    return np.linspace(ends[0], ends[1], count)
 
 
 def _bulk(F: Distribution) -> np.ndarray:

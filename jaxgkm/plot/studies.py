@@ -15,7 +15,7 @@ def estimates(
 ) -> Axes:
     """One series of means, with bars of `width` standard errors to each side."""
     ax, name = axes_or_new(ax), None if label is None else text(label)
-    style = next_series(ax, marked=True) | {"linestyle": "none"}
+    style: Any = next_series(ax, marked=True) | {"linestyle": "none"}
     errors = checks.as_positive("width", width) * np.asarray(se)
     ax.errorbar(x, mean, errors, label=name, capsize=3, markersize=4.5, **style)
     return finish(ax)

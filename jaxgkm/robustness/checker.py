@@ -104,8 +104,9 @@ def check_influence(
     At first order it must also average to zero under F. With a `group`, that mean takes the
     formula for the points of that group, and autodiff for the others.
 
+    `functional`, `F`, `x`, `order` and `group` are as for `influence`.
+
     Args:
-        functional, F, x, order, group: As for `influence`.
         formula: Takes an array of m points, and returns what `influence` would.
         rtol: The tolerance against autodiff, relative to the curve's size.
         atol: A difference that always passes. By default it is 1e-11 of the functional's value,

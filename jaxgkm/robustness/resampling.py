@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxgkm._numerics import checks
+from jaxgkm._numerics import checks, devices
 from jaxgkm._numerics.precision import as_numpy, eager_float64
 from jaxgkm._numerics.printing import Report, Table, progress_bar
+from jaxgkm._numerics.recipes import require_same_on_each_host
 from jaxgkm._numerics.status import Status, failed, report_batch
 from jaxgkm.distributions import Sample
 from jaxgkm.distributions.contamination import as_group
@@ -52,19 +53,19 @@ def _refits(
     sample: Sample,
     first: Fit,
     batches: Callable[[range], tuple[Batch, Any]],
-    count: int,
+    numbers: range,
     key: Any,
     progress: bool | None,
 ) -> Fit:
     """`batches` gives some of the samples, and any labels for `_matched`."""
-    size = min(
-        count, max(4, _VALUES // (np.size(sample.x) + 4 * first.centers.shape[0] * len(sample.x)))
-    )
+    count, width = len(numbers), np.size(sample.x) + 4 * len(first.centers) * len(sample.x)
+    room = _VALUES * (1 if devices.on_cpu() else 2**7)
+    size = min(count, len(devices.local_devices()) * max(4, room // width))
 
     def parts() -> Iterator[Fit]:
         with progress_bar(count, "fits", progress) as bar:
             for start in range(0, count, size):
-                batch, labels = batches(range(count)[start : start + size])
+                batch, labels = batches(numbers[start : start + size])
                 fits = fit_each(method, batch, key, n_groups=sample.n_groups, most=size)
                 if not method.supervised:
                     fits = _matched(fits, first, labels, batch.weights)
@@ -141,7 +142,9 @@ def bootstrap(
     *,
     progress: bool | None = None,
 ) -> Bootstrap:
-    """Draw rows with replacement, and search each resample in full, on every core.
+    """Draw rows with replacement, and search each resample in full.
+
+    Resamples are spread over the cores, devices and hosts as by `simulate`.
 
     Weights are frequencies: a resample has as many rows as their total. Rows keep their groups. A
     resample that fails is counted and warned of.
@@ -160,22 +163,44 @@ def bootstrap(
                 f"too few rows to resample: weights count as numbers of rows, but their total is"
                 f" {sample.weights.sum():g} for {n} rows; scale them to the size of the sample"
             )
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(key_or_default(key))))
+        key = key_or_default(key)
+        job = {"method": method, "data": sample, "replicates": replicates, "key": key}
+        require_same_on_each_host("bootstrap", job)
+        seed = np.asarray(jax.random.key_data(key))
 
         def batches(part: range) -> tuple[Batch, Any]:
-            rows: Any = np.broadcast_to(np.arange(n), (len(part), n))
+            rows: Any = _drawn(sample.weights, n, total, seed, part)
             weights: Any = None
-            if sample.weights is None:
-                rows = rng.integers(n, size=rows.shape)
-            else:
-                shares = sample.weights.astype(float)
-                weights = rng.multinomial(total, shares / shares.sum(), len(part)).astype(float)
+            if sample.weights is not None:
+                rows, weights = np.broadcast_to(np.arange(n), rows.shape), rows.astype(float)
             groups = None if sample.groups is None else sample.groups[rows]
             return Batch(sample.x[rows], weights, groups), first.labels[rows]
 
-        fits = _refits(method, sample, first, batches, replicates, key, progress)
+        own = devices.share(range(replicates), devices.host_index(), devices.host_count())
+        fits = devices.from_each_host(_refits(method, sample, first, batches, own, key, progress))
+        fits = jax.tree.map(lambda a: np.concatenate(a)[:replicates], fits)
     report_batch(fits.status)
     return Bootstrap(first, fits._named(first.columns, first.group_names))
+
+
+def _drawn(weights: Any, n: int, total: int, seed: np.ndarray, resamples: range) -> np.ndarray:
+    """The rows of each resample; or with weights, how often each row is drawn.
+
+    Each block of resamples has its own generator, so that any host can draw any of them.
+    """
+    size = int(np.clip(2**15 // n, 1, 64))
+    shares = None if weights is None else weights / weights.sum(dtype=float)
+
+    def block(number: int) -> np.ndarray:
+        rng = np.random.default_rng([*seed, number])
+        return (
+            rng.integers(n, size=(size, n))
+            if shares is None
+            else rng.multinomial(total, shares, size)
+        )
+
+    blocks = range(resamples.start // size, -(-resamples.stop // size))
+    return np.concatenate([*map(block, blocks)])[resamples.start % size :][: len(resamples)]
 
 
 def sensitivity_curve(
@@ -219,7 +244,7 @@ def sensitivity_curve(
                 others = jax.tree.map(lambda a: np.tile(a, (len(part), 1)), (weights, groups))
                 return Batch(with_each(points[part]), *others), None
 
-            fits = _refits(functional, sample, first, batches, len(points), key, None)
+            fits = _refits(functional, sample, first, batches, range(len(points)), key, None)
             report_batch(fits.status)
             before, after = first.centers, fits.centers
         else:
@@ -231,4 +256,4 @@ def sensitivity_curve(
             after = jax.tree.map(lambda *a: np.stack(a), *map(real_parts, map(functional, samples)))
     size = len(sample.x) + 1 if weights is None else weights.sum()
     curve = jax.tree.map(lambda a, b: size * (a - b), after, before)
-    return curve if x.shape != point else jax.tree.map(lambda leaf: leaf[0], curve)
+    return curve if np.shape(x) != point else jax.tree.map(lambda leaf: leaf[0], curve)

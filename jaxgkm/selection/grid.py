@@ -12,10 +12,10 @@ from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.batching import in_threads
 from jaxgkm._numerics.fusion import in_one_kernel
 from jaxgkm._numerics.precision import eager_float64, precise
 from jaxgkm._numerics.status import Status, failed, report, warn
+from jaxgkm._numerics.threads import in_threads
 from jaxgkm._numerics.tiles import kernel
 from jaxgkm.distributions.base import Sample
 from jaxgkm.methods import GaussianFit, TClust

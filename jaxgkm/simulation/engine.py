@@ -1,6 +1,6 @@
 """The compiled step of a study: draw a chunk of samples, fit every method, and score it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics.checks import point_shape
+from jaxgkm._numerics.devices import sharded
 from jaxgkm._numerics.fusion import materialized, outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, prepared
 from jaxgkm._numerics.sorting import take_rows
@@ -25,7 +27,7 @@ from jaxgkm.methods.base import Fit, Solver
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.discriminant import DiscriminantFit
 from jaxgkm.rules import Discriminant, NearestCenter, midpoints
-from jaxgkm.simulation.scenario import Scenario, Source
+from jaxgkm.simulation.scenario import Source
 
 Statistic = Callable[[Fit, Sample], Array]
 
@@ -44,34 +46,7 @@ class Design(NamedTuple):
     match: Match
 
 
-def stepper(
-    solvers: Sequence[Solver],
-    statistics: Mapping[str, Statistic],
-    scenario: Scenario,
-    key: PRNGKeyArray,
-    design: Design,
-) -> Callable[[range], np.ndarray]:
-    """Return a function from up to `design.chunks` chunks of replicates to their statistics."""
-    source, fits_float32 = scenario._source(design.n)
-    design = design if fits_float32 else design._replace(dtype=np.dtype(np.float64))
-    staged = [
-        [
-            _stage(statistic, name, solver, source.F, design.n)
-            for name, statistic in statistics.items()
-        ]
-        for solver in solvers
-    ]
-    # Flattened once, since a step takes only milliseconds.
-    leaves, form = jax.tree.flatten((solvers, prepared(staged), source, key))
-
-    def step(replicates: range) -> np.ndarray:
-        span = np.array([replicates.start, -(-len(replicates) // design.size)], np.uint32)
-        return np.asarray(_step(leaves, span, form, design))[..., : len(replicates)]
-
-    return step
-
-
-def _stage(statistic: Statistic, name: str, solver: Solver, F: Distribution, n: int) -> Staged:
+def staged(statistic: Statistic, name: str, solver: Solver, F: Distribution, n: int) -> Staged:
     """Trace a user's statistic on the fit and the sample of one replicate."""
 
     def one_number(fit: Fit, sample: Sample) -> Array:
@@ -115,8 +90,17 @@ def _plan(source: Source, design: Design) -> _Plan:
     return _Plan(origin, strata, places, groups, *source.slices(design.n), test, test_groups)
 
 
-@partial(outermost_jit, options=FOR_ROWS, static_argnums=(2, 3))
-def _step(
+@partial(outermost_jit, options=FOR_ROWS, static_argnums=(2, 3, 4))
+def step(
+    leaves: list, spans: Int[Array, "devices 2"], form: PyTreeDef, design: Design, mesh: Mesh | None
+) -> Float[Array, "devices methods statistics replicates"]:
+    """Each span is a device's first replicate, and its number of chunks."""
+    return sharded(lambda shared, own: _chunks(shared, own[0], form, design)[None], mesh)(
+        leaves, spans
+    )
+
+
+def _chunks(
     leaves: list, span: Array, form: PyTreeDef, design: Design
 ) -> Float[Array, "methods statistics replicates"]:
     solvers, statistics, source, key = jax.tree.unflatten(form, leaves)

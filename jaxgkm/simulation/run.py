@@ -1,31 +1,32 @@
-"""Running a study: chunks of replicates on every core, summarised as they finish."""
+"""`simulate`: checking a study, and summarising its replicates as they finish."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
-from itertools import product
+from collections.abc import Hashable, Mapping
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
-from tqdm.auto import tqdm
 
-from jaxgkm._numerics import batching, checks
+from jaxgkm._numerics import checks, devices
+from jaxgkm._numerics.batching import enough_for
 from jaxgkm._numerics.precision import eager_float64, is_traced
 from jaxgkm._numerics.printing import progress_bar
-from jaxgkm.error_rates import Match, as_match, require_orderable
+from jaxgkm._numerics.recipes import Recipe, digest, recipe_of, require_same_on_each_host
+from jaxgkm.error_rates import Match
 from jaxgkm.methods.base import Method, require_method
-from jaxgkm.methods.fitting import require_room
 from jaxgkm.simulation import engine
-from jaxgkm.simulation.moments import Moments
+from jaxgkm.simulation.checkpoint import Checkpoint
 from jaxgkm.simulation.scenario import Scenario
+from jaxgkm.simulation.steps import Step, rounds
+from jaxgkm.simulation.storage import File, plain
 from jaxgkm.simulation.study import Study
+from jaxgkm.simulation.tally import Tally
 
-# Replicates are summarised in blocks of a fixed length, so that no sum depends on the chunk size.
-_BLOCK = 2**16
 # A replicate's number seeds it, and JAX folds 32 bits into a key.
-_MOST_REPLICATES = 2**32 - _BLOCK
-_MOST_CHUNKS = 16
+_MOST_REPLICATES = 2**32 - 2**16
 
 
 def simulate(
@@ -41,12 +42,14 @@ def simulate(
     match: Match | None = None,
     keep_values: bool = False,
     chunk_size: int | None = None,
+    checkpoint: File | None = None,
 ) -> Study:
     """Fit every method to the same samples from every scenario, and score it.
 
     Replicate i depends on the key and on i alone, and takes the same random numbers in every
-    scenario. A replicate whose fit fails or does not converge is counted,
-    and left out of the means.
+    scenario. A replicate whose fit fails or does not converge is counted, and left out of the
+    means. Replicates are spread over all the cores and devices, and over the processes joined by
+    `jax.distributed`, each of which must make the same call and gets the whole result.
 
     Args:
         methods: Methods, by name.
@@ -60,50 +63,90 @@ def simulate(
             `training_error` and `test_error`.
         match: How clusters are paired with groups, as for `error_rate`.
         keep_values: Keep each replicate's statistics, in `Study.values`.
-        chunk_size: The replicates in each compiled step. It changes no number.
+        chunk_size: The most replicates in each compiled step. It changes no number.
+        checkpoint: A file in which progress is saved about once a second. If it exists the study
+            goes on from there, even if it was finished with fewer replicates.
     """
     n, replicates = checks.as_count("n", n, 1), checks.as_count("replicates", replicates, 1)
     statistics = dict(statistics or {})
     _check_study(methods, scenarios, statistics, n, replicates)
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, but is {np.dtype(dtype)}")
-    size = None if chunk_size is None else min(checks.as_count("chunk_size", chunk_size, 1), _BLOCK)
-    names = (*engine.BUILT_IN, *statistics)
-    shape = len(methods), len(names)
-    values = np.empty((len(scenarios), *shape, replicates)) if keep_values else None
-    first, second = np.triu_indices(len(methods), 1)
-    means = [Moments(shape) for _ in scenarios]
-    differences = [Moments((len(first), len(names))) for _ in scenarios]
+    size = None if chunk_size is None else checks.as_count("chunk_size", chunk_size, 1)
+    saver = None if checkpoint is None else Checkpoint(checkpoint)
 
-    bar = progress_bar(len(scenarios) * replicates, "replicates", progress)
-    with eager_float64(), bar:
-        key = checks.as_key(key)
+    with eager_float64():
+        key, dtype = checks.as_key(key), np.dtype(dtype)
         # Preparing them all first finds a bad scenario before any time is spent.
         steps = [
-            _prepare(
-                list(methods.values()), statistics, scenario, key, n, size, np.dtype(dtype), match
-            )
+            Step(list(methods.values()), statistics, scenario, key, n, dtype, match)
             for scenario in scenarios.values()
         ]
-        for row, (step, design) in enumerate(steps):
-            for start in range(0, replicates, _BLOCK):
-                block = np.empty((*shape, min(_BLOCK, replicates - start)))
-                _fill(block, step, start, design, bar)
-                means[row].add(block)
-                differences[row].add(block[first] - block[second])
-                if values is not None:
-                    values[row, ..., start : start + _BLOCK] = block
+        for step in steps if size or not devices.on_cpu() else ():
+            step.resize(min(size or step.design.size, enough_for(replicates, step.devices)))
+        names = tuple(scenarios), tuple(methods), (*engine.BUILT_IN, *statistics)
+        tally = Tally.empty(*map(len, names))
+        recipe = _recipe(methods, scenarios, list(statistics), steps, key, dtype)
+        study = Study(*names, n, 0, tally.pending if keep_values else None, tally, recipe)
+        study = saver.resumed(study, replicates) if saver else study
+        job = {"key": key, "n": n, "replicates": replicates, "the study": list(recipe.items())}
+        done = {"the checkpoint, which all must be able to read": (bool(saver), study.replicates)}
+        require_same_on_each_host("simulate", job | done)
+        study = _extended(study, steps, replicates, saver, progress)
 
-    mean, se, n_failed = _summary(means, replicates)
-    if n_failed.any():
-        message = (
-            f"up to {n_failed.max()} of {replicates} replicates failed, and are not in the means"
-        )
+    if failures := study.n_failed.max():
+        message = f"up to {failures} of {replicates} replicates failed, and are not in the means"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    paired = _summary(differences, replicates)
-    return Study(
-        tuple(scenarios), tuple(methods), names, n, replicates, mean, se, n_failed, paired, values
-    )
+    return study
+
+
+def _extended(
+    study: Study,
+    steps: list[Step],
+    replicates: int,
+    saver: Checkpoint | None,
+    progress: bool | None,
+) -> Study:
+    values, left = None, range(study.replicates, replicates)
+    if study.values is not None:
+        shape = *study.values.shape[:-1], replicates
+        checks.require_memory("keep_values", 8.0 * np.prod(shape), "keep fewer, or none")
+        values = np.empty(shape)
+        values[..., : study.replicates] = study.values
+    bar = progress_bar(len(steps) * len(left), "replicates", progress)
+    with bar, closing(rounds(steps, left)) as results:
+        for block in results:
+            done = study.replicates + block.shape[-1]
+            if values is not None:
+                values[..., study.replicates : done] = block
+            kept = None if values is None else values[..., :done]
+            study = replace(study, replicates=done, values=kept, _tally=study._tally.added(block))
+            if saver:
+                saver.update(study, last=done == replicates)
+            bar.update(len(steps) * block.shape[-1])
+    # No host may go on to read the checkpoint before the first has written it.
+    devices.from_each_host(0)
+    return study
+
+
+def _recipe(
+    methods: Mapping[Hashable, Method],
+    scenarios: Mapping[Hashable, Scenario],
+    statistics: list[str],
+    steps: list[Step],
+    key: PRNGKeyArray,
+    dtype: np.dtype,
+) -> Recipe:
+    """Whatever else a replicate's numbers depend on, besides n."""
+    settings: dict[str, Any] = {"key": key, "dtype": dtype.name}
+    settings |= {f"methods[{plain(name)!r}]": method for name, method in methods.items()}
+    for (name, scenario), step in zip(scenarios.items(), steps, strict=True):
+        path = f"scenarios[{plain(name)!r}]"
+        settings |= {path: scenario, f"{path}.match": step.design.match}
+    for i, name in enumerate(statistics):
+        traces = recipe_of({"": [own[i] for step in steps for own in step.statistics]})
+        settings[f"statistics[{name!r}]"] = f"function {digest(traces.values())}"
+    return recipe_of(settings)
 
 
 def _check_study(
@@ -130,52 +173,3 @@ def _check_study(
         raise ValueError(f"statistic {taken.pop()!r} is built in; give yours another name")
     if replicates > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES}, but is {replicates}")
-
-
-def _prepare(
-    methods: list[Method],
-    statistics: Mapping[str, engine.Statistic],
-    scenario: Scenario,
-    key: PRNGKeyArray,
-    n: int,
-    size: int | None,
-    dtype: np.dtype,
-    match: Match | None,
-) -> tuple[Callable[[range], np.ndarray], engine.Design]:
-    p = scenario.F.dimension
-    require_room(f"a study of n = {n:,} and p = {p}", batching.CORES * (size or 1), n, 24 * p)
-    match, solvers = (
-        as_match(match, p),
-        [m._solver(n, p, None, scenario.F.n_groups) for m in methods],
-    )
-    for method, model in product(methods, (scenario.F, scenario.test)) if match == "order" else ():
-        if not method.supervised:
-            require_orderable(model, method.k)
-    own = min(solver.chunk_size(n, p) for solver in solvers)
-    # A call of several chunks spreads its cost, but one of searches is long enough as it is.
-    chunks = _MOST_CHUNKS if own >= batching.chunk_size(n) else 1
-    design = engine.Design(n, size or min(own, batching.chunk_size(n)), chunks, dtype, match)
-    return engine.stepper(solvers, statistics, scenario, key, design), design
-
-
-def _fill(
-    block: np.ndarray,
-    step: Callable[[range], np.ndarray],
-    start: int,
-    design: engine.Design,
-    bar: tqdm,
-) -> None:
-    """Write the statistics of the replicates from `start` on along the block's last axis."""
-    replicates = range(start, start + block.shape[-1])
-
-    def run(part: slice) -> None:
-        block[..., part] = step(replicates[part])
-        with bar.get_lock():
-            bar.update(len(replicates[part]))
-
-    batching.in_threads(run, batching.share_out(len(replicates), design.size, design.chunks))
-
-
-def _summary(rows: list[Moments], replicates: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    failures = replicates - np.stack([row.count for row in rows])
-    return np.stack([row.mean for row in rows]), np.stack([row.se for row in rows]), failures

@@ -2,13 +2,18 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, product
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxgkm._numerics.extras import extra
 from jaxgkm._numerics.printing import Report, Table, latex_text
+from jaxgkm._numerics.recipes import Recipe
+from jaxgkm.simulation import storage
+from jaxgkm.simulation.tally import Tally
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,8 +43,6 @@ class Study(Report):
     """What `simulate` returns. Index it by name: `study[scenario, method, statistic]`.
 
     Attributes:
-        mean, se, n_failed: Arrays of shape (scenarios, methods, statistics).
-        paired: The same three for differences, (scenarios, pairs of methods, statistics).
         values: Each replicate's value, (scenarios, methods, statistics, replicates), with NaN for
             a failure; None unless `keep_values=True`.
     """
@@ -49,11 +52,51 @@ class Study(Report):
     statistics: tuple[str, ...]
     n: int
     replicates: int
-    mean: np.ndarray
-    se: np.ndarray
-    n_failed: np.ndarray
-    paired: tuple[np.ndarray, np.ndarray, np.ndarray]
     values: np.ndarray | None
+    _tally: Tally
+    _recipe: Recipe
+
+    @cached_property
+    def _summary(self) -> tuple[np.ndarray, ...]:
+        mean, se, count = self._tally.summary()
+        return mean, se, self.replicates - count
+
+    @property
+    def mean(self) -> Float[np.ndarray, "scenarios methods statistics"]:
+        """Over the replicates that did not fail."""
+        return self._summary[0][:, : len(self.methods)]
+
+    @property
+    def se(self) -> Float[np.ndarray, "scenarios methods statistics"]:
+        """The Monte Carlo standard error of each mean."""
+        return self._summary[1][:, : len(self.methods)]
+
+    @property
+    def n_failed(self) -> Int[np.ndarray, "scenarios methods statistics"]:
+        """The replicates that are left out of each mean."""
+        return self._summary[2][:, : len(self.methods)]
+
+    @property
+    def paired(self) -> tuple[np.ndarray, ...]:
+        """The same three for differences, (scenarios, pairs of methods, statistics)."""
+        return tuple(part[:, len(self.methods) :] for part in self._summary)
+
+    @property
+    def _names(self) -> dict[str, Hashable]:
+        return {kind: storage.plain(getattr(self, kind)) for kind in storage.NAMES}
+
+    def save(self, path: storage.File) -> None:
+        """Write one file, which `load` reads and `simulate(checkpoint=path)` can extend."""
+        kept = {} if self.values is None else {"values": self.values}
+        sizes = {"n": self.n, "replicates": self.replicates, "keep_values": bool(kept)}
+        results = {"mean": self.mean, "se": self.se, "n_failed": self.n_failed}
+        header = self._names | sizes | {"recipe": self._recipe}
+        storage.write(path, header, results | self._tally._asdict() | kept)
+
+    @classmethod
+    def load(cls, path: storage.File) -> "Study":
+        """Read a saved study; or a checkpoint, as the study of the replicates that are done."""
+        return cls(**storage.read(path))
 
     def _index(self, scenario: Hashable, method: Hashable, statistic: str) -> tuple[int, int, int]:
         return (

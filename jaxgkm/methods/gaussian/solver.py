@@ -10,6 +10,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.batching import chunk_size
+from jaxgkm._numerics.devices import on_cpu
 from jaxgkm._numerics.fusion import in_one_kernel, materialized
 from jaxgkm.methods.coreset import sampling_error
 from jaxgkm.methods.gaussian.concentration import Solution, concentrate
@@ -80,9 +82,9 @@ class Searcher(eqx.Module):
 
     def chunk_size(self, n: int, p: int) -> int:
         """A search takes a millisecond or more, so on the CPU a few hide the cost of a call."""
-        if jax.default_backend() == "cpu":
+        if on_cpu():
             return int(np.clip(2**11 // n, 1, 8))
-        return max(1, min(2**12, 2**24 // (n * (p + self.model.room))))
+        return chunk_size(n * (p + self.model.room))
 
     def draws(self, key: PRNGKeyArray, n: int, p: int) -> Draws:
         width = uniforms_per_run(self.model.room, p)
