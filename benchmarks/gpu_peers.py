@@ -142,7 +142,7 @@ def _restricted(xp, values, shares, factor):
 
 
 def tclust(lib, x, k, alpha, factor, starts, kept=5):
-    """The mean log-likelihood and labels: 3 steps from each start, and 20 more from the best few."""
+    """The mean log-likelihood and labels: 3 steps from each start, and 20 from the best few."""
     xp, x = lib.xp, lib.put(x)
     u, v, h = x[..., 0], x[..., 1], math.ceil(x.shape[1] * (1 - alpha))
     features = xp.stack([xp.ones_like(u), u, v, u * u, u * v, v * v], 2)

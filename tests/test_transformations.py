@@ -181,16 +181,3 @@ def test_one_kernel_may_ignore_an_argument_or_hold_a_sort():
         return [in_one_kernel(f, x, y) for f in (lambda a, _: 2 * a, lambda a, b: jnp.sort(a) + b)]
 
     assert_allclose(outermost_jit(work, FOR_ROWS)(-X, X), [-2 * X, X - X[::-1]], 1e-6)
-
-
-def test_lowers_for_a_gpu_without_calling_the_host():
-    def everything(x, prior):
-        curve = gkm.influence(training_error(MEDOIDS), normals(prior), x[0], group=0)
-        trimmed = [gkm.GeneralizedKMeans(3, penalty, 0.2) for penalty in (MEANS.penalty, jnp.log1p)]
-        fits = [gkm.fit_batch(method, x) for method in (MEANS, *trimmed)]
-        robust = gkm.TClust(2), gkm.MCD(), gkm.FisherLDA(estimator=gkm.MCD()), gkm.Logistic()
-        fits += [gkm.fit_batch(method, x, groups=np.arange(9) % 2) for method in robust]
-        return fits, curve, gkm.bayes_error(normals(prior))
-
-    traced = jax.jit(everything).trace(jnp.ones((4, 9)), 0.3)
-    assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()

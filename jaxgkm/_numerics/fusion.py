@@ -1,4 +1,4 @@
-"""Telling XLA where one kernel for the CPU should end and the next begin."""
+"""Telling XLA where one kernel should end and the next begin."""
 
 import re
 from collections.abc import Callable
@@ -30,10 +30,13 @@ def _identity(tree: PyTree) -> PyTree:
 def materialized(tree: PyTree) -> PyTree:
     """Stop XLA from fusing a computation into each of its users, which would repeat it.
 
-    `lax.optimization_barrier` does not do this on the CPU; a call that cannot be inlined does.
+    That is slow, and the copies may round differently, so that a key is not equal to itself. The
+    barrier does not do this on the CPU; a call that cannot be inlined does.
     """
-    if not on_cpu():
-        return tree
+    return _through_a_call(tree) if on_cpu() else lax.optimization_barrier(tree)
+
+
+def _through_a_call(tree: PyTree) -> PyTree:
     with set_xla_metadata(inlineable="false"):
         return _identity(tree)
 

@@ -4,7 +4,6 @@ XLA's `argmin` and `sort` are slow on the CPU. But an index can ride in a key's 
 costs the value as many bits, and a quantile can be found by counting.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
-from jaxgkm._numerics.sorting import entry
+from jaxgkm._numerics.spans import over_span
 
 # Guesses that the search for a cut makes before every other one is a bisection.
 _FREE_GUESSES = 6
@@ -56,17 +55,6 @@ def mass(chosen: Array, weights: Float[Array, " n"] | None) -> Float[Array, ""]:
         # As wide as the keys were, so that the vector lanes match.
         return chosen.sum(dtype=np.int32).astype(working_dtype())
     return jnp.where(chosen, weights, 0).sum(dtype=working_dtype())
-
-
-def over_span(function: Callable, arrays: tuple, span: Any, merge: Callable, start: Any) -> Any:
-    """`function` of the arrays; or, merged, of their rows from `span[0]` up to `span[1]`."""
-    if span is None:
-        return function(*arrays)
-
-    def add(i: Array, merged: Any) -> Any:
-        return merge(merged, function(*(entry(a, i) for a in arrays)))
-
-    return lax.fori_loop(span[0], span[1], add, start)
 
 
 class Cut(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxgkm._numerics.devices import on_cpu
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.nearest import total
 from jaxgkm._numerics.sorting import entry
@@ -124,7 +125,9 @@ def eigh(
     p = matrices.shape[1]
     if p > SMALL:
         # One at a time: LAPACK's batches wait for XLA's threads, and can deadlock with ours.
-        values, vectors = lax.map(jnp.linalg.eigh, matrices)
+        values, vectors = (
+            lax.map(jnp.linalg.eigh, matrices) if on_cpu() else jnp.linalg.eigh(matrices)
+        )
         return values, vectors.mT
     order, tournament = jnp.arange(p, dtype=np.int32), jnp.asarray(_tournament(p))
     eps = np.finfo(matrices.dtype).eps

@@ -9,6 +9,8 @@ from typing import TypeAlias
 import equinox as eqx
 from tqdm.auto import tqdm
 
+from jaxgkm._numerics.devices import host_index
+
 # Its first row is the head.
 Table: TypeAlias = list[list[str]]
 
@@ -45,7 +47,8 @@ class Report:
 
 def progress_bar(total: int, unit: str, wanted: bool | None) -> tqdm:
     """If it is neither wanted nor unwanted, it appears after five seconds."""
-    return tqdm(total=total, unit=f" {unit}", disable=wanted is False, delay=0 if wanted else 5)
+    hidden = wanted is False or host_index() > 0
+    return tqdm(total=total, unit=f" {unit}", disable=hidden, delay=0 if wanted else 5)
 
 
 def one_line(name: object) -> str:

@@ -93,9 +93,7 @@ def _accumulate(x: Array) -> Array:
     def add(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         total, x = state
         total += entry(x, row)
-        return total, lax.dynamic_update_index_in_dim(
-            x, total, row, 0, allow_negative_indices=False
-        )
+        return total, with_entry(x, total, row)
 
     return lax.fori_loop(0, len(x), add, (jnp.zeros_like(x[0]), x))[1]
 
@@ -103,6 +101,11 @@ def _accumulate(x: Array) -> Array:
 def entry(array: Array, index: Any, axis: int = 0) -> Array:
     """`array[index]` along an axis, for one index that is known to be in range."""
     return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
+
+
+def with_entry(array: Array, value: Array, index: Any) -> Array:
+    """`array.at[index].set(value)`, likewise."""
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def take_rows(x: Float[Array, "n batch"], rows: Int[ArrayLike, " m"]) -> Float[Array, "m batch"]:

@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.fusion import materialized
-from jaxgkm._numerics.keys import over_span
 from jaxgkm._numerics.matrices import Factors
 from jaxgkm._numerics.precision import working_dtype
+from jaxgkm._numerics.spans import over_span
 from jaxgkm.methods.gaussian.likelihood import Likelihood, Moments, Normals, Scratch
 from jaxgkm.methods.multistart import Minimum
 from jaxgkm.methods.reweighting import Limits, secant_rate

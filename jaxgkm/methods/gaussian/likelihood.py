@@ -3,7 +3,7 @@
 A row's cost is −2 log w_j φ_j(x) for its best cluster j, or −2 log of the sum for a mixture.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,10 +13,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics.fusion import materialized
-from jaxgkm._numerics.keys import as_keys, as_values, index_of, mass, over_span, tagged, upper_cut
+from jaxgkm._numerics.keys import as_keys, as_values, index_of, mass, tagged, upper_cut
 from jaxgkm._numerics.matrices import SMALL, Factors, inner, whitened_squares
 from jaxgkm._numerics.nearest import UNROLLED
-from jaxgkm._numerics.sorting import entry, take_rows
+from jaxgkm._numerics.sorting import entry, take_rows, with_entry
+from jaxgkm._numerics.spans import into_span, over_span
 from jaxgkm.methods.gaussian.restriction import Restriction
 from jaxgkm.methods.gaussian.sheets import Sheets
 
@@ -89,10 +90,6 @@ class Scratch(NamedTuple):
     edge: Int[Array, ""]  # the key at which trimming starts
 
 
-def _put(array: Array, value: Array, index: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
-
-
 def _folded(merge: Any, rows: Float[Array, "k size"]) -> Float[Array, " size"]:
     return merge.reduce(rows) if len(rows) > UNROLLED else reduce(merge, lax.unstack(rows))
 
@@ -116,9 +113,8 @@ class Likelihood(NamedTuple):
         # Keys need costs that are not negative.
         least = normals.offsets.min() - (2 * np.log(self.model.room) if self.model.mixture else 0)
         offsets = materialized(normals.offsets - least)
-        keys, roots = lax.fori_loop(
-            *self.span, lambda i, done: self._assign(normals, offsets, i, *done), scratch[:2]
-        )
+        assign = partial(self._assign, normals, offsets)
+        keys, roots = into_span(assign, self.sheets[:2], self.span, scratch[:2])
         guess = jnp.where(self.trimmed > 0, scratch.edge, np.iinfo(keys.dtype).max)
         edge, spare = upper_cut(keys, self.sheets.weights, self.trimmed, guess, self.span)
         span = self.span[0], jnp.where(spare > 0, self.span[1], 0)
@@ -137,9 +133,9 @@ class Likelihood(NamedTuple):
         return cost / masses.sum() + least, materialized(moments), scratch
 
     def _assign(
-        self, normals: Normals, offsets: Array, i: Array, keys: Array, roots: Array | None
+        self, normals: Normals, offsets: Array, x: Array, weights: Array
     ) -> tuple[Array, Array | None]:
-        x, room = materialized(entry(self.sheets.x, i)), self.model.room
+        x, room, roots = materialized(x), self.model.room, None
         lower = type(self.model.restriction) is Restriction
 
         def cost(j: Any) -> Array:
@@ -148,20 +144,21 @@ class Likelihood(NamedTuple):
             )
             return whitened_squares(x[:-1], own[0], own[1], lower) + entry(offsets, j)
 
-        if roots is None:
-            last = jnp.full(x.shape[1], np.iinfo(keys.dtype).max, keys.dtype)
+        if not self.model.mixture:
+            integer = np.iinfo(f"i{x.dtype.itemsize}")
+            last = jnp.full(x.shape[1], integer.max, integer.dtype)
             best = self._each_cluster(
                 lambda j, best: jnp.minimum(best, tagged(cost(j), j, room)), last
             )
         else:
             costs = jnp.full((room, x.shape[1]), np.inf, x.dtype)
-            costs = self._each_cluster(lambda j, costs: _put(costs, cost(j), j), costs)
+            costs = self._each_cluster(lambda j, costs: with_entry(costs, cost(j), j), costs)
             lowest = materialized(_folded(jnp.minimum, costs))
             odds = materialized(jnp.exp((lowest[None] - costs) / 4))
             whole = materialized(_folded(jnp.add, odds**2))
             best = as_keys(jnp.maximum(lowest - 2 * jnp.log(whole), 0))
-            roots = _put(roots, odds * materialized(1 / jnp.sqrt(whole))[None], i)
-        return _put(keys, jnp.where(entry(self.sheets.weights, i) > 0, best, 0), i), roots
+            roots = odds * materialized(1 / jnp.sqrt(whole))[None]
+        return jnp.where(weights > 0, best, 0), roots
 
     def _each_cluster(self, update: Any, start: Any) -> Any:
         if self.model.room == 1:
@@ -174,31 +171,31 @@ class Likelihood(NamedTuple):
         centers = materialized(jnp.pad(centers, [(0, 0), (0, 1)]))
         first, second = (index.astype(np.int32) for index in np.tril_indices(p + 1))
 
-        def add_tile(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            x, keys = entry(self.sheets.x, i), entry(scratch.keys, i)
-            kept = jnp.where(keys < scratch.edge, 1, jnp.where(keys == scratch.edge, share, 0))
-            kept = materialized(kept * entry(self.sheets.weights, i))
+        zeros = jnp.zeros((), dtype), jnp.zeros((room, len(first)), dtype)
 
+        def of_tile(x: Array, weights: Array, keys: Array, shared: Any) -> tuple[Array, Array]:
+            kept = jnp.where(keys < scratch.edge, 1, jnp.where(keys == scratch.edge, share, 0))
+            kept = materialized(kept * weights)
             roots = materialized(jnp.sqrt(kept))
 
             def add_cluster(j: Array, table: Array) -> Array:
-                if scratch.roots is None:
+                if shared is None:
                     own = jnp.where(index_of(keys, room) == j, roots, 0)
                 else:
-                    own = roots * entry(entry(scratch.roots, i), j)
+                    own = roots * entry(shared, j)
                 own, center = materialized((own, entry(centers, j)))
                 z = materialized(own[None] * (x - center[:, None]))
                 if p > SMALL:
                     products = inner(z, z)[first, second]
                 else:
                     products = (take_rows(z, first) * take_rows(z, second)).sum(axis=1)
-                return _put(table, entry(table, j) + materialized(products), j)
+                return with_entry(table, materialized(products), j)
 
             cost = (kept * as_values(jnp.minimum(keys, scratch.edge))).sum()
-            return sums[0] + cost, self._each_cluster(add_cluster, sums[1])
+            return cost, self._each_cluster(add_cluster, zeros[1])
 
-        zeros = jnp.zeros((), dtype), jnp.zeros((room, len(first)), dtype)
-        cost, table = lax.fori_loop(*self.span, add_tile, zeros)
+        arrays = *self.sheets[:2], *scratch[:2]
+        cost, table = over_span(of_tile, arrays, self.span, jnp.add, zeros)
         places = np.zeros((p + 1, p + 1), np.int32)
         places[first, second] = places[second, first] = np.arange(len(first))
         return cost, materialized(take_rows(table.T, places).transpose(2, 0, 1))

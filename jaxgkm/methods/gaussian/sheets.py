@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgkm._numerics.devices import on_cpu
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.matrices import SMALL
 from jaxgkm._numerics.nearest import lower_quartile, unit_for
@@ -72,7 +71,6 @@ class Layout(NamedTuple):
     def of(n: int, p: int, subset: int) -> "Layout":
         """The subset, of about that many rows, is left out unless it is far smaller than n."""
         most = 2400 // (p + 1) if p <= SMALL else 2048  # A tile stays in the L1 cache.
-        most = most if on_cpu() else 16 * subset
         # Whole vectors, but no power of 2, whose columns would compete for lines of the cache.
         sizes = (32 * -(-n // (32 * tiles)) for tiles in count(-(-n // most)))
         size = next(size for size in sizes if size % 512)
