@@ -27,6 +27,7 @@ nav:
   - Guides:
       - analysis.md
       - simulation.md
+      - scaling.md
       - influence.md
       - methods.md
       - plots.md

@@ -211,7 +211,12 @@ def objective(n):
 @case
 def error_rate_on_the_line(n):
     G = F.sample(KEY, n)
-    return partial(gkm.error_rate, [-1.0, 1.0], G), lambda: np.mean((G.x > 0) != G.groups)
+
+    def peer():
+        order = np.argsort([np.median(G.x[G.groups == group]) for group in (0, 1)])
+        return np.mean((G.x > 0) != (G.groups == order[1]))
+
+    return partial(gkm.error_rate, [-1.0, 1.0], G), peer
 
 
 @case

@@ -234,8 +234,21 @@ def _error_on_line(rule: Rule, F: Distribution, *, match: Match) -> Array:
         # A cluster may have several intervals.
         masses = dot(masses, jax.nn.one_hot(labels, k))[:, ascending(rule.centers[:, 0])]
     if not rule.names_groups:
-        labels = groups_in_order(F, k) if match == "order" else best_groups(masses)
+        intervals = not isinstance(rule, Quadratic)
+        labels = _in_order(F, masses, intervals) if match == "order" else best_groups(masses)
     return _guarded(misclassified(masses, labels), F, count, cutoffs, masses)
+
+
+def _in_order(
+    F: Distribution, masses: Float[Array, "groups k"], intervals: bool
+) -> Int[Array, " k"]:
+    """Rows need no sort if most of each group is in a cluster of its own, as its median then is."""
+    by_medians = partial(groups_in_order, F, masses.shape[1])
+    if not (isinstance(F, Sample) and intervals):
+        return by_medians()
+    require_orderable(F, masses.shape[1])
+    most = masses > 0.501 * masses.sum(axis=1, keepdims=True)
+    return jax.lax.cond(most.any(axis=0).all(), lambda: most.argmax(axis=0), by_medians)
 
 
 def _guarded(error: Array, F: Distribution, count: int, *parts: Array) -> Array:

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from jaxgkm._numerics.checks import as_positive
 from jaxgkm._numerics.derivatives import derivative
 from jaxgkm._numerics.kinks import switch_points
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.precision import machine_epsilon, precise, working_dtype
 from jaxgkm._numerics.staging import ScalarFunction, Staged
 
@@ -24,7 +24,7 @@ def _tiny() -> Float[Array, ""]:
     return jnp.asarray(np.finfo(working_dtype()).tiny ** 0.25)
 
 
-class Penalty(eqx.Module):
+class Penalty(Module):
     """A continuous, non-decreasing function Ω(r).
 
     A subclass defines `value`. Its fields are leaves, so they can be swept and differentiated.

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics import checks
-from jaxgkm._numerics.batching import map_chunks
+from jaxgkm._numerics.batching import map_points
 from jaxgkm._numerics.checks import Parameter
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.matrices import inner, whitened_squares, whitening_of
@@ -22,7 +22,6 @@ from jaxgkm._numerics.precision import (
     concrete,
     is_traced,
     precise,
-    prepared,
     working_dtype,
 )
 from jaxgkm._numerics.printing import Printable
@@ -437,9 +436,7 @@ class Bayes(Rule):
 def at_points(function: Callable[[Any, Array], Array], shared: Any, x: Any, p: int) -> Any:
     """`function(shared, rows)` at a user's point or points, a chunk at a time on every core."""
     x = checks.as_locations("x", x, p)
-    rows = x.reshape(-1, p)
-    size = min(max(2**19 // p, 1), max(64, 1 << (len(rows) - 1).bit_length()))
-    result = map_chunks(function, prepared(shared), rows, size, of_samples=True)
+    result = map_points(function, shared, x.reshape(-1, p))
     return result if x.ndim > (p > 1) else result[0]
 
 

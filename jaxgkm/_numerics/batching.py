@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 from jaxgkm._numerics.devices import device_memory, on_cpu, on_each_device, sharded
 from jaxgkm._numerics.fusion import outermost_jit
-from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH, transforming
+from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH, prepared, transforming
 from jaxgkm._numerics.threads import in_threads, share_out
 
 
@@ -83,6 +83,13 @@ def map_chunks(
 
     in_threads(run, range(0, count, length))
     return results.whole
+
+
+def map_points(kernel: Callable[[PyTree, Array], PyTree], shared: PyTree, x: Array) -> PyTree:
+    """`map_chunks` for a user's points. Nearby counts share a program, and many use every core."""
+    most = max(1, (2**16 if on_cpu() else 2**22) // max(4, x.size // len(x)))
+    size = min(most, max(64, enough_for(len(x), 1)))
+    return map_chunks(kernel, prepared(shared), x, size, of_samples=True)
 
 
 class Collector:

@@ -10,6 +10,7 @@ import equinox as eqx
 from tqdm.auto import tqdm
 
 from jaxgkm._numerics.devices import host_index
+from jaxgkm._numerics.modules import Module
 
 # Its first row is the head.
 Table: TypeAlias = list[list[str]]
@@ -18,7 +19,7 @@ _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
 _SYMBOLS = {"−": "-", "±": r"\pm", "×": r"\times", "≤": r"\le", "≥": r"\ge", "∞": r"\infty"}
 
 
-class Printable(eqx.Module):
+class Printable(Module):
     """Equinox shows only the shape and type of an array, which says little about a result."""
 
     def __repr__(self) -> str:

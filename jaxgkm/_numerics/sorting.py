@@ -13,6 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxgkm._numerics.fusion import as_one_kernel, materialized
 
 _FOLD = 8
+# So few values are left to XLA, since a program that calls NumPy cannot be cached on disk.
+_FEW = 8
 
 
 def _sort_in_place(_context: Any, out: Any, _aliased: Any) -> None:
@@ -28,6 +30,8 @@ def sort(x: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
 
     XLA's sort on the CPU is some 50 times slower than NumPy's.
     """
+    if x.size <= _FEW:
+        return jnp.sort(lax.stop_gradient(x))
     with_numpy = buffer_callback(
         _sort_in_place,
         jax.ShapeDtypeStruct(x.shape, x.dtype),
@@ -39,12 +43,16 @@ def sort(x: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
 
 def argsort(x: Float[Array, "*batch n"]) -> Int[Array, "*batch n"]:
     """The indices that sort the last axis, with ties in no set order."""
+    if x.size <= _FEW:
+        return _plain_argsort(lax.stop_gradient(x))
     with_numpy = buffer_callback(
         _argsort_into, jax.ShapeDtypeStruct(x.shape, np.int32), vmap_method="broadcast_all"
     )
-    return lax.platform_dependent(
-        lax.stop_gradient(x), cpu=with_numpy, default=lambda x: jnp.argsort(x).astype(np.int32)
-    )
+    return lax.platform_dependent(lax.stop_gradient(x), cpu=with_numpy, default=_plain_argsort)
+
+
+def _plain_argsort(x: Array) -> Array:
+    return jnp.argsort(x).astype(np.int32)
 
 
 def lexical_order(points: Float[Array, "k p"], blur: Any = 0.0) -> Int[Array, " k"]:

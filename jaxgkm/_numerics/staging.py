@@ -17,6 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
 from jaxgkm._numerics.jaxprs import Apply, bind, evaluate, without_dead_code
+from jaxgkm._numerics.modules import Module
 
 
 def is_float(value: Any) -> bool:
@@ -76,7 +77,7 @@ def _as_type_of(atom: Any, value: Any) -> Any:
     return value if value.dtype == atom.aval.dtype else value.astype(atom.aval.dtype)
 
 
-class Staged(eqx.Module):
+class Staged(Module):
     """A traced function: callable on arguments shaped like those that it was traced on."""
 
     constants: list[Any]
@@ -111,7 +112,7 @@ class Staged(eqx.Module):
         return self.outputs.unflatten([jnp.asarray(result) for result in results])
 
 
-class ScalarFunction(eqx.Module):
+class ScalarFunction(Module):
     """A user's function of one number, which is staged when a computation starts."""
 
     function: Callable[[Array], PyTree] = eqx.field(static=True)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics import checks, frames
+from jaxgkm._numerics.batching import map_points
 from jaxgkm._numerics.derivatives import with_value
 from jaxgkm._numerics.precision import (
     compiled,
@@ -18,13 +19,16 @@ from jaxgkm._numerics.precision import (
     concrete,
     detached,
     is_traced,
+    machine_epsilon,
     precise,
     prepared,
+    transforming,
     working_dtype,
 )
 from jaxgkm._numerics.printing import Printable
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.quasi_random import current_scramble, with_error
+from jaxgkm._numerics.sorting import sort
 from jaxgkm._numerics.staging import Staged, number_like
 from jaxgkm._numerics.status import failed, nan_where, report
 from jaxgkm.distributions.cells import Cells
@@ -143,7 +147,7 @@ class Distribution(Printable):
     def cdf(self, x: Float[ArrayLike, "*batch"]) -> Float[Array, "*batch"]:
         """P(X ≤ x), on the line."""
         self._require_line("cdf")
-        return _cdf(self, _as_positions(x))
+        return self._at_each(_cdf, _as_positions(x))
 
     @precise
     def pdf(self, x: Float[ArrayLike, "..."]) -> Float[Array, "*batch"]:
@@ -152,7 +156,15 @@ class Distribution(Printable):
         x, p = _as_positions(frames.by_name("x", x, self.columns)), self.dimension
         if p > 1 and x.shape[-1:] != (p,):
             raise ValueError(f"x has shape {x.shape}, but its last axis must have length p = {p}")
-        return _pdf(self, x)
+        return self._at_each(_pdf, x)
+
+    def _at_each(self, function: Any, x: Any) -> Any:
+        """A `compiled` function of points. Chunks would each have to sort any atoms."""
+        if transforming() or not self.has_density or not x.size:
+            return function(self, x)
+        point = checks.point_shape(self.dimension)
+        values = map_points(function.__wrapped__, self, prepared(x).reshape(-1, *point))
+        return values.reshape(x.shape[: x.ndim - len(point)])
 
     def _require_line(self, user: str) -> None:
         if self.dimension > 1:
@@ -167,7 +179,9 @@ class Distribution(Printable):
         """The least x with P(X ≤ x) ≥ q, on the line."""
         self._require_line("quantile")
         q = checks.probabilities("q", checks.as_real("q", q))
-        return _quantile(self, q, _find_quantile(*detached((self._unperturbed, q))))
+        F, still = detached((self._unperturbed, q))
+        x = F._at_each(_find_quantile, still)
+        return _quantile(self, q, x) if transforming() else x
 
     @precise
     def expect(
@@ -345,11 +359,16 @@ def _pdf(F: Distribution, x: Array) -> Array:
 
 @compiled
 def _find_quantile(F: Distribution, q: Array) -> Array:
-    return F._measure().find_quantiles(q.ravel())
+    if isinstance(F, Sample) and F.weights is None:
+        rows = sort(F.x)
+        rank = jnp.ceil(q * len(rows) * (1 - 8 * machine_epsilon())).astype(np.int32)
+        return nan_where(jnp.isnan(rows[-1] + q), rows[jnp.maximum(rank - 1, 0)])
+    return F._measure().find_quantiles(q.ravel()).reshape(q.shape)
 
 
 @compiled
 def _quantile(F: Distribution, q: Array, x: Array) -> Array:
+    x = x.ravel()
     pinned, pins = F._unperturbed._measure().follow_atoms(x)
     return (
         F._measure()

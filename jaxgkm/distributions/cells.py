@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.modules import Module
 
 
-class Cells(eqx.Module):
+class Cells(Module):
     """The cells of the nearest of some centres, and spheres about each centre within its cell.
 
     An integrand may jump on these boundaries, and be singular at the centres. Quadrature nodes

@@ -9,6 +9,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
+from jaxgkm._numerics.modules import Module
 from jaxgkm.distributions.radial import Radial
 
 
@@ -17,7 +18,7 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-class Elliptical(eqx.Module):
+class Elliptical(Module):
     """X = loc + root · Z, with Z spherical. `root` is lower triangular, or a number.
 
     `loc` may have fewer coordinates than `radial.p`, in the frame that `reduction` chooses.

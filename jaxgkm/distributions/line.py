@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgkm._numerics import student
 from jaxgkm._numerics.checks import Parameter
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.normal import LEAST_TAIL, normal_deviate
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.quadrature import Mesh, panel_ends, panels
@@ -29,7 +30,7 @@ def _symmetric(knots: Array) -> Array:
     return jnp.concatenate([-knots[::-1], jnp.zeros(1, knots.dtype), knots])
 
 
-class Family(eqx.Module):
+class Family(Module):
     """X = position(S), where the latent S is standard normal unless a subclass says otherwise."""
 
     # Whether every parameter is one number, so that a table can hold them.

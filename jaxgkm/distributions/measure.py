@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgkm._numerics.derivatives import implicit_roots
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
-from jaxgkm._numerics.roots import bisect
+from jaxgkm._numerics.roots import bisect, from_table
 from jaxgkm._numerics.sorting import argsort
 
 # Up to this many points or atoms, comparing all pairs is faster than sorting.
@@ -163,12 +163,31 @@ class Measure:
             whole, tails = cumulative(x)
             return (whole - target) + tails >= 0
 
-        x = bisect(reached, jnp.full_like(q, -np.inf), jnp.full_like(q, np.inf))
+        def bisected() -> Array:
+            return bisect(reached, jnp.full_like(q, -np.inf), jnp.full_like(q, np.inf))
+
+        if self.atoms.size or q.size <= _FEW:
+            x = bisected()
+        else:
+            x, found = from_table(cumulative, self._grid(q.size), target)
+            found |= (q == 0) | (q == 1)
+            x = jax.lax.cond(found.all(), lambda: x, lambda: jnp.where(found, x, bisected()))
         # The CPU takes subnormal numbers for 0, so bisection overshoots an atom there.
         x = jnp.where(x == 0, 0.0, x)
         low, high = self.support
         x = jnp.where(q == 0, low, jnp.where(q == 1, high, x))
         return jnp.where(jnp.isnan(sum(cumulative(x)) + q), np.nan, x)
+
+    def _grid(self, count: int) -> Float[Array, " g"]:
+        """Sorted points that follow every component, for about that many quantiles."""
+        parts = int(np.clip(count // (32 * self.weights.size), 4, 32))
+
+        def points(family: Any) -> Array:
+            knots = family._knots()
+            return family._position(jnp.linspace(knots[:-1], knots[1:], parts, False).ravel())
+
+        stacks = jax.lax.stop_gradient(self.stacks)
+        return jnp.sort(jnp.concatenate([jax.vmap(points)(laws).ravel() for _, laws in stacks]))
 
     @property
     def support(self) -> tuple[Array, Array]:

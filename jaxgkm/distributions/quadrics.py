@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.derivatives import derivative
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.parabolas import Parabolas
 
 _CLIMBS, _HALVINGS = 20, 56
@@ -27,7 +28,7 @@ def _pooled(costs: Float[Array, "k n m"]) -> Float[Array, "n m"]:
     return least - 2 * jnp.log(jnp.exp((least[None] - costs) / 2).sum(axis=0))
 
 
-class Region(eqx.Module):
+class Region(Module):
     """Where the cost `own` is the least, and if it `trims` below 0 too; within any `fence`.
 
     For a `mixture` the costs are pooled instead, as −2 log Σ exp(−cost/2). Each cost is y′Cy, with

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxgkm._numerics import student
 from jaxgkm._numerics.fusion import materialized
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.quadrature import stretched
 
@@ -34,7 +35,7 @@ class Window(NamedTuple):
     width: Float[Array, " rays"]
 
 
-class Radial(eqx.Module):
+class Radial(Module):
     """R has the density r^(p−1) exp(log_generator(r²))."""
 
     p: int = eqx.field(static=True)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgkm._numerics import checks, frames
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.precision import eager_float64, is_traced, precise, run_now
 from jaxgkm._numerics.printing import Report, Table
 from jaxgkm._numerics.status import Status
@@ -24,7 +25,7 @@ from jaxgkm.methods.summary import summary
 from jaxgkm.rules import NearestCenter, Rule, at_points
 
 
-class Fit(Report, eqx.Module):
+class Fit(Report, Module):
     """A fitted method. From `fit_batch`, every field has a leading axis of replicates.
 
     Attributes:
@@ -134,7 +135,7 @@ class Fit(Report, eqx.Module):
         return summary(self)
 
 
-class Solver(eqx.Module):
+class Solver(Module):
     """A method made ready for samples of one shape."""
 
     @abstractmethod
@@ -157,7 +158,7 @@ def _batch_of_one(solver: Solver, sample: tuple, key: PRNGKeyArray, init: Any) -
     return jax.tree.map(lambda leaf: leaf[0], solver.fit_batch(Batch(*sample), key, init))
 
 
-class Method(eqx.Module):
+class Method(Module):
     """A statistical functional that `fit` can apply to a distribution or to data."""
 
     # Whether it learns from the rows' groups. It then has a centre for each, and no k of its own.

@@ -8,7 +8,6 @@ exactly. A centre then neither creeps towards a row nor sticks to the wrong one.
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, as_values, index_of, mass, tagged, upper_cut, value_of
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.nearest import Targets
 from jaxgkm._numerics.precision import working_dtype
 from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
@@ -57,7 +57,7 @@ class Point(NamedTuple):
     has_empty: Bool[Array, ""]
 
 
-class Landscape(eqx.Module):
+class Landscape(Module):
     """The objective on some rows. Centres are in the rows' units.
 
     Attributes:

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgkm._numerics.batching import aligned_copy
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, as_values, tagged
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.nearest import UNROLLED, Targets, lower_quartile, total, unit_for
 from jaxgkm._numerics.precision import transforming, working_dtype
 from jaxgkm._numerics.sorting import take_rows
@@ -30,7 +31,7 @@ _PROBES = 16
 _MANY, _NEAR = 2**17, 16
 
 
-class Rows(eqx.Module):
+class Rows(Module):
     """Positions are those of the data times `unit`. The largest weight is 1.
 
     Rows from `count` on are padding.

@@ -43,7 +43,11 @@ def _matched(fits: Any, first: Fit, labels: np.ndarray | None, weights: Any) -> 
             cells.ravel(), weights if weights is None else weights.ravel(), count * (k + 1) ** 2
         )
         costs = 1e-6 * costs - counts.reshape(count, k + 1, k + 1)[:, 1:, 1:]
-    order = np.arange(count)[:, None], np.array([linear_sum_assignment(c)[1] for c in costs])
+    # Mostly each cluster's own best partner is free.
+    partners = costs.argmin(axis=2)
+    for i in np.flatnonzero((np.sort(partners) != np.arange(k)).any(axis=1)):
+        partners[i] = linear_sum_assignment(costs[i])[1]
+    order = np.arange(count)[:, None], partners
     moved: Any = {name: getattr(fits, name, None) for name in _OF_CLUSTERS}
     return replace(fits, **{name: a[order] for name, a in moved.items() if np.ndim(a) > 1})
 
@@ -188,7 +192,7 @@ def _drawn(weights: Any, n: int, total: int, seed: np.ndarray, resamples: range)
 
     Each block of resamples has its own generator, so that any host can draw any of them.
     """
-    size = int(np.clip(2**15 // n, 1, 64))
+    size = int(np.clip(2**15 // n, 1, 256))
     shares = None if weights is None else weights / weights.sum(dtype=float)
 
     def block(number: int) -> np.ndarray:

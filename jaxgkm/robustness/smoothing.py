@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.frames import Names
@@ -146,12 +146,16 @@ def _bandwidth(x: np.ndarray, weights: np.ndarray) -> Float[np.ndarray, " p"]:
     rows = np.random.default_rng(0).permutation(n)[:_ROWS]
     squares, shares = cdist(x[rows] / units, x[rows] / units, "sqeuclidean"), weights[rows]
     np.fill_diagonal(squares, np.inf)
+    least = squares.min(axis=1)
+    squares -= least[:, None]
 
     def likelihood(h: float) -> float:
-        logs = logsumexp(-squares / (2 * h**2), axis=1, b=shares[None]) - p * np.log(h)
+        # Over the nearest row's kernel, float32 is enough, and far quicker.
+        kernels = np.exp(np.maximum(squares * (-0.5 / h**2), -80), dtype=np.float32)
+        logs = np.log(kernels @ shares) - least / (2 * h**2) - p * np.log(h)
         kept = logs >= np.quantile(logs, _IGNORED)
         return np.average(logs[kept], weights=shares[kept])
 
-    nearest = np.sqrt(np.median(squares.min(axis=1)))
+    nearest = np.sqrt(np.median(least))
     best = max(np.geomspace(nearest, max(2.0, nearest), 20), key=likelihood)
     return units * best * (len(rows) / n) ** (1 / (p + 4))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxgkm._numerics import checks
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.precision import concrete, prepared
 from jaxgkm.distributions import Distribution
 from jaxgkm.distributions.base import require_distribution
@@ -18,7 +19,7 @@ from jaxgkm.error_rates import require_groups
 from jaxgkm.rules import interval_index
 
 
-class Scenario(eqx.Module):
+class Scenario(Module):
     """A model, its contamination and a sampling design.
 
     Args:

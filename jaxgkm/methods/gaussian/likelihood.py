@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.keys import as_keys, as_values, index_of, mass, tagged, upper_cut
 from jaxgkm._numerics.matrices import SMALL, Factors, inner, whitened_squares
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.nearest import UNROLLED
 from jaxgkm._numerics.sorting import entry, take_rows, with_entry
 from jaxgkm._numerics.spans import into_span, over_span
@@ -60,7 +61,7 @@ class Normals(NamedTuple):
         return inner(self.factors.root, self.factors.root)
 
 
-class Model(eqx.Module):
+class Model(Module):
     """Arrays have `room` for clusters, of which k are used, so that one program serves every k."""
 
     k: Any

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,7 @@ from jaxgkm._numerics.matrices import (
     least_variance,
     whitening_of,
 )
+from jaxgkm._numerics.modules import Module
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm.distributions.elliptical import dot
 
@@ -84,7 +84,7 @@ def _ratio(logs: Float[Array, "k p"], masses: Float[Array, " k"]) -> Float[Array
     return jnp.exp(jnp.where(counted, logs, -np.inf).max() - jnp.where(counted, logs, np.inf).min())
 
 
-class Restriction(eqx.Module):
+class Restriction(Module):
     """None at all."""
 
     @property

@@ -13,6 +13,7 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import chunk_size
 from jaxgkm._numerics.devices import on_cpu
 from jaxgkm._numerics.fusion import in_one_kernel, materialized
+from jaxgkm._numerics.modules import Module
 from jaxgkm.methods.coreset import sampling_error
 from jaxgkm.methods.gaussian.concentration import Solution, concentrate
 from jaxgkm.methods.gaussian.effort import default_effort
@@ -54,7 +55,7 @@ class Found(NamedTuple):
     units: Units
 
 
-class Searcher(eqx.Module):
+class Searcher(Module):
     """For samples of one shape."""
 
     model: Model
