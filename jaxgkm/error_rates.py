@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+lazy from optax.assignment import hungarian_algorithm
 
 from jaxgkm._numerics import checks, frames
 from jaxgkm._numerics.derivatives import up_to_order, with_value
@@ -213,8 +214,6 @@ def _count_groups(F: Distribution, clusters: int) -> int:
 
 def best_groups(masses: Float[Array, "groups k"]) -> Int[Array, " k"]:
     """The group of each cluster that leaves the least error, or −1 for a spare cluster."""
-    from optax.assignment import hungarian_algorithm  # It is slow to import, and rarely needed.
-
     groups, clusters = hungarian_algorithm(-jnp.nan_to_num(jax.lax.stop_gradient(masses)))
     return jnp.full(masses.shape[1], NO_GROUP, groups.dtype).at[clusters].set(groups)
 

@@ -165,7 +165,7 @@ def consistency_factor(p, share):
 
 def log_densities(fit, x):
     """log w_j φ_j(x), with a column for each cluster."""
-    laws = map(stats.multivariate_normal, fit.centers, fit.covariances)
+    laws = map(stats.multivariate_normal, fit.centers, fit.covariances, strict=True)
     return np.log(fit.weights) + np.column_stack([law.logpdf(x) for law in laws])
 
 

@@ -5,7 +5,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxgkm._numerics import frames
 from jaxgkm._numerics.precision import concrete, is_traced, working_dtype
 
 # One number that a module holds: a Python float, a NumPy or JAX array, or a tracer.
-Parameter: TypeAlias = Any
+type Parameter = Any
 
 MEMORY = (
     2**62 if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

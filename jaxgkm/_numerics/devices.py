@@ -1,15 +1,13 @@
 """The devices that work is spread over, and what the hosts of a cluster exchange."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
-
-T = TypeVar("T")
 
 _AXIS = "replicates"
 
@@ -35,7 +33,7 @@ def local_mesh() -> Mesh | None:
     return Mesh(devices, (_AXIS,)) if len(devices) > 1 else None
 
 
-def sharded(function: Callable[[Any, Any], T], mesh: Mesh | None) -> Callable[[Any, Any], T]:
+def sharded[T](function: Callable[[Any, Any], T], mesh: Mesh | None) -> Callable[[Any, Any], T]:
     """`function(shared, rows)`, with the first axis of the rows and results split over the mesh."""
     if mesh is None:
         return function
@@ -44,14 +42,14 @@ def sharded(function: Callable[[Any, Any], T], mesh: Mesh | None) -> Callable[[A
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
 
 
-def on_each_device(tree: T, mesh: Mesh | None) -> T:
+def on_each_device[T](tree: T, mesh: Mesh | None) -> T:
     """Copied once, where every call would otherwise copy it again."""
     if mesh is None:
         return tree if on_cpu() else jax.device_put(tree)
     return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
 
 
-def with_smaller_chunks(attempt: Callable[[int], T], size: int) -> T:
+def with_smaller_chunks[T](attempt: Callable[[int], T], size: int) -> T:
     """`attempt(size)`, halving the size for as long as the device runs out of memory."""
     try:
         return attempt(size)

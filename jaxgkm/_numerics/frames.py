@@ -1,19 +1,18 @@
 """Data frames and series, of any library that narwhals knows."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
+lazy import narwhals as nw
 
-Names: TypeAlias = tuple[Hashable, ...]
+type Names = tuple[Hashable, ...]
 
 
 def as_frame(value: Any) -> Any:
     """A narwhals frame or series, or None for anything else."""
     if not any(hasattr(type(value), method) for method in ("to_numpy", "to_pandas", "collect")):
         return None
-    import narwhals as nw  # Arrays never need it.
-
     frame = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(frame, nw.LazyFrame):
         raise ValueError("a lazy frame has no rows yet; collect it first")
@@ -78,8 +77,6 @@ def split_off(x: Any, name: str, column: Any) -> tuple[Any, Any]:
 def _index(frame: Any) -> Any:
     if frame is None:
         return None
-    import narwhals as nw
-
     return nw.maybe_get_index(frame)
 
 
@@ -105,8 +102,6 @@ def float_type(value: Any) -> type | None:
 
 def numeric_columns(name: str, frame: Any) -> Iterator[tuple[str, np.ndarray]]:
     """What to call each column, and its values with NaN for a missing cell."""
-    import narwhals as nw
-
     for column in frame.iter_columns() if is_table(frame) else [frame]:
         label, dtype = f"{name}[{column.name!r}]" if is_table(frame) else name, column.dtype
         if dtype.is_float() or dtype in (nw.Object, nw.Unknown):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
@@ -12,8 +12,6 @@ from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jaxtyping import PyTree
 
 from jaxgkm._numerics.devices import on_cpu
-
-T = TypeVar("T")
 
 # Primitives that call a library, which one kernel cannot: by name, and all of linear algebra.
 _CALLS = re.compile("callback|conv_|debug|dot_general|ffi|fft|scatter|sort|top_k")
@@ -50,7 +48,7 @@ def _is_self_contained(jaxpr: Jaxpr) -> bool:
     )
 
 
-def outermost_jit(function: Callable[..., T], options: dict, **static: Any) -> Callable[..., T]:
+def outermost_jit[T](function: Callable[..., T], options: dict, **static: Any) -> Callable[..., T]:
     """`jit` with compiler options, which only a call on concrete arguments may have."""
 
     @wraps(function)
@@ -61,7 +59,7 @@ def outermost_jit(function: Callable[..., T], options: dict, **static: Any) -> C
     return jax.jit(traced, compiler_options=options, **static)
 
 
-def in_one_kernel(function: Callable[..., T], *args: Any) -> T:
+def in_one_kernel[T](function: Callable[..., T], *args: Any) -> T:
     """`function(*args)`, compiled whole if it can be: a small kernel costs less than its call.
 
     It cannot be under a caller's `jit`, where XLA may hand any sum to a library.
@@ -75,7 +73,7 @@ def in_one_kernel(function: Callable[..., T], *args: Any) -> T:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def as_one_kernel(function: Callable[..., T], *args: Any) -> T:
+def as_one_kernel[T](function: Callable[..., T], *args: Any) -> T:
     """The same for a function that is known to call no library, and closes over nothing."""
 
     @jax.jit

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,6 @@ from jaxgkm._numerics.frames import float_type
 from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.staging import ScalarFunction, is_float
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-# XLA's older code generator for the CPU halves a first call. JAX 0.11 no longer has it.
-QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-
 # For loops of small kernels, and code that runs in our own threads: AVX-512 where there is any, and
 # no threads of XLA's. Only an outermost `jit` takes compiler options.
 ONE_CORE_EACH = {
@@ -28,7 +22,6 @@ ONE_CORE_EACH = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
-FOR_QUADRATURE = QUICK_TO_COMPILE | ONE_CORE_EACH
 # For passes over rows. A sum that XLA does not split into a tree is fused with its terms.
 FOR_ROWS = ONE_CORE_EACH | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
@@ -64,7 +57,7 @@ def concrete(value: Any) -> np.ndarray | None:
     return None if value is None else np.asarray(value)
 
 
-def detached(tree: T) -> T:
+def detached[T](tree: T) -> T:
     """Like `stop_gradient`, but what is known now stays concrete."""
 
     def detach(leaf: Any) -> Any:
@@ -102,7 +95,7 @@ def _is_float32(arguments: tuple[Any, ...]) -> bool:
     return max(direct or sizes(jax.tree.leaves(arguments)), default=8) <= 4
 
 
-def precise(function: Callable[P, T]) -> Callable[P, T]:
+def precise[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Mark a public function: it computes in float64 and returns NumPy arrays.
 
     With traced arguments the caller's precision applies, since x64 is only safe as the outermost
@@ -129,7 +122,7 @@ def as_numpy(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)
 
 
-def prepared(tree: T) -> T:
+def prepared[T](tree: T) -> T:
     """Stage users' functions, and give all floats one type so that none compiles anew."""
     leaves, form = _prepared_leaves(tree)
     return jax.tree.unflatten(form, leaves)
@@ -147,13 +140,13 @@ def _prepared_leaves(tree: PyTree) -> tuple[list, Any]:
             return leaf
         if isinstance(leaf, jax.Array):
             return leaf if leaf.dtype == dtype and not leaf.weak_type else leaf.astype(dtype)
-        # A new view: JAX 0.10 remembers an array object in the first precision that it met it in.
+        # A new view: JAX remembers an array object in the first precision that it met it in.
         return np.asarray(leaf, dtype).view()
 
     return list(map(cast, leaves)), form
 
 
-def run_now(jitted: Callable[..., T], *args: Any, **static: Any) -> T:
+def run_now[T](jitted: Callable[..., T], *args: Any, **static: Any) -> T:
     """Call a jitted function, at once if its arguments are concrete even while a caller is traced.
 
     That keeps the search for an optimum out of the batch over contamination points, and lets a
@@ -163,7 +156,7 @@ def run_now(jitted: Callable[..., T], *args: Any, **static: Any) -> T:
         return jitted(*args, **static)
 
 
-def compiled(function: Callable[..., T], options: dict = QUICK_TO_COMPILE) -> Callable[..., T]:
+def compiled[T](function: Callable[..., T], options: dict | None = None) -> Callable[..., T]:
     """`jit` with `prepared` arguments, and `run_now`. Keyword arguments are static."""
 
     # Modules are slow to flatten, so that is done once.
@@ -172,7 +165,7 @@ def compiled(function: Callable[..., T], options: dict = QUICK_TO_COMPILE) -> Ca
 
     flat.__name__ = function.__name__
     nested = jax.jit(flat, static_argnames=("form", "static"))
-    outermost = outermost_jit(flat, options, static_argnames=("form", "static"))
+    outermost = outermost_jit(flat, options or {}, static_argnames=("form", "static"))
 
     @wraps(function)
     def wrapper(*args: Any, **static: Any) -> T:
@@ -183,6 +176,6 @@ def compiled(function: Callable[..., T], options: dict = QUICK_TO_COMPILE) -> Ca
     return wrapper
 
 
-def compiled_quadrature(function: Callable[..., T]) -> Callable[..., T]:
+def compiled_quadrature[T](function: Callable[..., T]) -> Callable[..., T]:
     """`compiled`, for a function whose time goes on small blocks of nodes."""
-    return compiled(function, FOR_QUADRATURE)
+    return compiled(function, ONE_CORE_EACH)

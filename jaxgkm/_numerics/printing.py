@@ -4,7 +4,6 @@ import html
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import equinox as eqx
 from tqdm.auto import tqdm
@@ -13,7 +12,7 @@ from jaxgkm._numerics.devices import host_index
 from jaxgkm._numerics.modules import Module
 
 # Its first row is the head.
-Table: TypeAlias = list[list[str]]
+type Table = list[list[str]]
 
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
 _SYMBOLS = {"−": "-", "±": r"\pm", "×": r"\times", "≤": r"\le", "≥": r"\ge", "∞": r"\infty"}
@@ -61,7 +60,7 @@ def _aligned(rows: Table) -> str:
     cells = [list(map(one_line, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 def _html_table(rows: Table) -> str:

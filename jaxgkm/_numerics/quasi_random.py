@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, Float, PyTree
+lazy from scipy.stats import qmc
 
 from jaxgkm._numerics.precision import is_traced, machine_epsilon, working_dtype
 from jaxgkm._numerics.staging import is_float
@@ -24,8 +25,6 @@ _COVERAGE = 5.84
 
 @cache
 def _sobol_bits(count: int, dimension: int) -> np.ndarray:
-    from scipy.stats import qmc  # It is slow to import, and not needed for two centres on a line.
-
     return (qmc.Sobol(dimension, seed=0).random(count) * 2**23).astype(np.uint32)
 
 

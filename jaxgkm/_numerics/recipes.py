@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jaxgkm._numerics.devices import from_each_host, host_count
 from jaxgkm._numerics.staging import ScalarFunction, Staged
 
 # From the path to each setting, such as "methods['a'].penalty.delta", to its value.
-Recipe: TypeAlias = dict[str, str]
+type Recipe = dict[str, str]
 
 _MOST_NUMBERS, _MOST_LINES = 9, 8
 

@@ -107,7 +107,7 @@ class Staged(Module):
             )
 
         variables = [*jaxpr.constvars, *jaxpr.invars]
-        inputs = map(_as_type_of, variables, [*self.constants, *jax.tree.leaves(args)])
+        inputs = map(_as_type_of, variables, [*self.constants, *jax.tree.leaves(args)], strict=True)
         results = evaluate(jaxpr, list(inputs), with_numbers)
         return self.outputs.unflatten([jnp.asarray(result) for result in results])
 

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import chain, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from jaxgkm._numerics.devices import on_cpu
 from jaxgkm._numerics.precision import eager_float64
-
-T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 # Their threads start on first use and stay: new ones would double the time of a short batch.
@@ -32,7 +30,7 @@ def share_out(count: int, size: int, most: int, threads: int = CORES) -> list[sl
     return [slice(*pair) for pair in pairwise(ends)]
 
 
-def _submit(task: Callable[[], T]) -> Future[T]:
+def _submit[T](task: Callable[[], T]) -> Future[T]:
     device = jax.default_device.value
 
     def as_the_caller_would() -> T:
@@ -72,7 +70,7 @@ def in_threads(task: Callable[[Any], None], items: Sequence[Any]) -> None:
 
 
 @contextmanager
-def in_rounds(rounds: Iterable[list[Callable[[], T]]]) -> Iterator[Iterator[list[T]]]:
+def in_rounds[T](rounds: Iterable[list[Callable[[], T]]]) -> Iterator[Iterator[list[T]]]:
     """The results of each list of tasks. The next list runs while the caller uses them."""
     queue: deque[list[tuple[Callable[[], T], Future[T]]]] = deque()
 

@@ -7,7 +7,7 @@ its loops run in Python and each pass is shared among the cores, which suits one
 import math
 from collections.abc import Callable
 from functools import partial, reduce, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,11 @@ from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, transforming
 from jaxgkm._numerics.threads import CORES, in_threads
 
-T = TypeVar("T")
-
 # In one call on one core, whose results are then copied.
 _MOST_ROWS = 2**20
 
 
-def kernel(function: Callable[..., T]) -> Callable[..., T]:
+def kernel[T](function: Callable[..., T]) -> Callable[..., T]:
     """Compile a function, unless its caller is being compiled. Keyword arguments are static."""
 
     def with_static(*args: Any, static: tuple) -> T:
@@ -45,7 +43,7 @@ def kernel(function: Callable[..., T]) -> Callable[..., T]:
     return wrapper
 
 
-def repeat_while(going: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
+def repeat_while[T](going: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
     if transforming():
         return lax.while_loop(going, advance, state)
     while going(state):

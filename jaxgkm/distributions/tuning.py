@@ -1,7 +1,7 @@
 """An integral over a cell, on the coarsest rules that finer ones agree with."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxgkm.distributions.rays import Cell, Integrand, Quadrature, Rays
 
 # The accuracy to tune the rules to; or the levels that were found before, and then only the value
 # is computed.
-Effort: TypeAlias = Float[ArrayLike, ""] | Int[Array, " 3"]
+type Effort = Float[ArrayLike, ""] | Int[Array, " 3"]
 
 _UNDER_NOISE = 1e-6
 

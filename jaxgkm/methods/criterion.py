@@ -5,7 +5,7 @@ z holds the centres, then any other parameters, then the trimming radius if ther
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ from jaxgkm.penalties import Squared
 if TYPE_CHECKING:
     from jaxgkm.methods.estimator import MEstimator
 
-Theta: TypeAlias = dict[str, Any]
+type Theta = dict[str, Any]
 
 
 class Criterion(Equations):

@@ -116,7 +116,7 @@ def fit_batch(
         init = _for_each("init", init, replicates, (method.k, p))
     if shapes:
         tails = (method.k,), (method.k, p, p)
-        init = init, *map(partial(_for_each, "init"), shapes, [replicates] * 2, tails)
+        init = init, *map(partial(_for_each, "init"), shapes, [replicates] * 2, tails, strict=True)
     if weights is not None:
         weights = checks.as_real("weights", weights)
         weights = checks.require("weights", weights, lambda w: ~(w < 0), "non-negative")

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,6 @@ from jaxgkm.methods.base import Fit, Method
 from jaxgkm.methods.equations import Equations, Optimum
 from jaxgkm.methods.limit import Limit, Scatter, infinite_or_failed
 from jaxgkm.methods.sandwich import linear_limit, sandwich
-
-AnyFit = TypeVar("AnyFit", bound=Fit)
 
 
 class Solvable(Method):
@@ -124,7 +122,7 @@ def moving_root(
     return implicit_root(lambda z: equations(z, False), F._anchored(root), exists)
 
 
-def valued(F: Distribution, fit: AnyFit, known: AnyFit) -> AnyFit:
+def valued[AnyFit: Fit](F: Distribution, fit: AnyFit, known: AnyFit) -> AnyFit:
     """The fit under F, whose value is `known` from the unperturbed law."""
 
     def leaf(moving: Any, value: Any) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
+lazy import matplotlib.pyplot as plt
 
 from jaxgkm._numerics.printing import latex_text, one_line
 
@@ -17,8 +18,6 @@ _OWN, _SERIES = "jaxgkm-axes", "jaxgkm-series"
 def axes_or_new(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
-    import matplotlib.pyplot as plt  # A caller's own figure may need no backend.
-
     return plt.subplots(layout="constrained", figsize=(7.4, 4.8), subplot_kw={"gid": _OWN})[1]
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
+lazy from scipy.optimize import linear_sum_assignment
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import eager_float64
@@ -113,8 +114,6 @@ def curves(
 
 
 def _bias(clean: Any, centers: Any, paired: bool) -> float:
-    from scipy.optimize import linear_sum_assignment  # It is slow to import.
-
     gaps = np.linalg.norm(clean[:, None] - centers[None], axis=2)
     return gaps.diagonal().max() if paired else gaps[linear_sum_assignment(gaps**2)].max()
 

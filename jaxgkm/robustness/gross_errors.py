@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from scipy.optimize import Bounds, differential_evolution
 
 from jaxgkm._numerics.precision import as_numpy, precise
 from jaxgkm._numerics.quasi_random import with_error
@@ -54,8 +55,6 @@ def gross_error_sensitivity(
 
 
 def _supremum(length: Callable, centers: np.ndarray, scale: np.ndarray) -> np.float64:
-    from scipy.optimize import Bounds, differential_evolution  # It is slow to import.
-
     rng, p = np.random.default_rng(0), centers.shape[1]
     directions = np.vstack([np.eye(p), rng.normal(size=(48 * (p > 1), p))])
     directions = np.vstack([directions, -directions])

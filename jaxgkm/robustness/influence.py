@@ -13,7 +13,7 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
 from jaxgkm._numerics.derivatives import derivative
 from jaxgkm._numerics.jaxprs import hoisted
-from jaxgkm._numerics.precision import FOR_QUADRATURE, concrete, precise, prepared, transforming
+from jaxgkm._numerics.precision import ONE_CORE_EACH, concrete, precise, prepared, transforming
 from jaxgkm._numerics.quasi_random import with_error
 from jaxgkm._numerics.staging import Staged, is_float, number_like
 from jaxgkm.distributions import Distribution, Sample
@@ -121,7 +121,7 @@ def _second_order(functional: Staged, x: Array) -> PyTree:
 _KERNELS: dict[int, Callable[..., PyTree]] = {1: _first_order, 2: _second_order}
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3), compiler_options=FOR_QUADRATURE)
+@partial(jax.jit, static_argnums=(1, 2, 3), compiler_options=ONE_CORE_EACH)
 def _at_model(leaves: list, form: PyTreeDef, order: int, point: tuple[int, ...]) -> Partial:
     """Take the integrals, which do not depend on x, and return what is left to do for a chunk."""
     kernel = partial(_KERNELS[order], jax.tree.unflatten(form, leaves))

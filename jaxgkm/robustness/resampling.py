@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+lazy from scipy.optimize import linear_sum_assignment
 
 from jaxgkm._numerics import checks, devices
 from jaxgkm._numerics.precision import as_numpy, eager_float64
@@ -32,8 +33,6 @@ _OF_CLUSTERS = "centers", "weights", "covariances", "radius"
 def _matched(fits: Any, first: Fit, labels: np.ndarray | None, weights: Any) -> Fit:
     """Pair the nearest centres; or, given the first fit's `labels` for the rows of each sample, the
     clusters that share the most rows, which no units affect."""
-    from scipy.optimize import linear_sum_assignment  # It is slow to import.
-
     count, k = fits.centers.shape[:2]
     gaps = np.nan_to_num(first.centers[None, :, None] - fits.centers[:, None].astype(float))
     costs = ((gaps / (abs(gaps).max(axis=(1, 2, 3), keepdims=True) + 1e-300)) ** 2).sum(axis=3)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import softmax
+lazy from scipy.spatial.distance import cdist
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.frames import Names
@@ -135,8 +136,6 @@ def _score(z: np.ndarray, masses: np.ndarray, means: np.ndarray, covariances: np
 
 def _bandwidth(x: np.ndarray, weights: np.ndarray) -> Float[np.ndarray, " p"]:
     """For distinct rows. Each is predicted from the others, so ties do not take it to 0."""
-    from scipy.spatial.distance import cdist  # It is slow to import.
-
     gaps, (n, p) = abs(x - np.median(x, axis=0)), x.shape
     if not gaps.any(axis=0).all():
         raise ValueError(

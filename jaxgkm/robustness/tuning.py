@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
+lazy import optax
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import as_numpy, eager_float64
@@ -50,8 +51,6 @@ def _descend(
     goal: float,
 ) -> tuple[Tuned, bool]:
     """And whether it came to rest. A step is shortened until it is valid and does some good."""
-    import optax  # It is slow to import.
-
     require_eager("tuning", start)
     start = jax.tree.map(
         lambda a: checks.finite("start", checks.as_real("start", a)), start, is_leaf=_is_list
@@ -114,8 +113,6 @@ def minimize(
         start: The first parameters: a number, or any pytree. Those that are positive stay so.
         optimizer: From optax; by default L-BFGS. It sees the logs of the positive parameters.
     """
-    import optax
-
     with eager_float64():
         optimizer = optimizer or optax.lbfgs(linesearch=None)
         tuned, resting = _descend(loss, family, start, optimizer, max_steps, -np.inf)
@@ -162,8 +159,6 @@ def for_efficiency(
     The `reference` is by default k-means, with a centre for each group. The `optimizer` is by
     default Polyak's step, which for one parameter is Newton's. The rest is as for `minimize`.
     """
-    import optax
-
     target, tol = checks.as_positive("target", target), checks.as_positive("tol", tol)
     require_distribution("F", F)
     with eager_float64():

@@ -5,13 +5,13 @@ import os
 import uuid
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from jaxgkm.simulation.tally import BLOCK, Tally
 
-File: TypeAlias = str | os.PathLike[str]
+type File = str | os.PathLike[str]
 
 _FORMAT, _VERSION = "jaxgkm study", 1
 NAMES = "scenarios", "methods", "statistics"
