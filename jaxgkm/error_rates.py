@@ -37,16 +37,8 @@ from jaxgkm.distributions.regions import Groups, misclassified_density
 from jaxgkm.distributions.slices import ONCE_UP_TO
 from jaxgkm.distributions.tuning import full_accuracy
 from jaxgkm.methods import Fit
-from jaxgkm.rules import (
-    Bayes,
-    Cutoffs,
-    Discriminant,
-    NearestCenter,
-    Quadratic,
-    Rule,
-    Scoring,
-    bayes_rule,
-)
+from jaxgkm.rules import Bayes, Cutoffs, Discriminant, NearestCenter, Quadratic, Rule, bayes_rule
+from jaxgkm.rules.scoring import Scoring
 
 Match = Literal["order", "best"]
 

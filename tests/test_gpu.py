@@ -12,7 +12,7 @@ from models import MEANS, MEDOIDS, blobs, error_on, normals, spherical, training
 from numpy.testing import assert_allclose
 
 import jaxgkm as gkm
-from jaxgkm._numerics import devices, fusion
+from jaxgkm._numerics import devices
 from jaxgkm._numerics.precision import eager_float64
 from jaxgkm.simulation import engine
 from jaxgkm.simulation.steps import Step
@@ -21,22 +21,19 @@ pytestmark = pytest.mark.unoptimized
 
 
 @contextmanager
-def gpu_layouts(running=False):
+def gpu_layouts():
     """On a GPU if there is one."""
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 2**28})
     with pytest.MonkeyPatch.context() as patch:
-        if stand_in := devices.on_cpu():
+        if devices.on_cpu():
             patch.setattr(devices, "local_devices", lambda: [card])
-        if stand_in and running:
-            # The CPU would ignore them.
-            patch.setattr(jax.lax, "optimization_barrier", fusion._through_a_call)
         jax.clear_caches()
         yield
         jax.clear_caches()
 
 
 def assert_as_on_the_cpu(work, rtol):
-    with gpu_layouts(running=True):
+    with gpu_layouts():
         found = work()
     with jax.default_device(jax.devices("cpu")[0]):
         jax.tree.map(lambda a, b: assert_allclose(a, b, rtol, rtol), found, work())

@@ -31,7 +31,10 @@ def materialized(tree: PyTree) -> PyTree:
     That is slow, and the copies may round differently, so that a key is not equal to itself. The
     barrier does not do this on the CPU; a call that cannot be inlined does.
     """
-    return _through_a_call(tree) if on_cpu() else lax.optimization_barrier(tree)
+    # The call is valid anywhere, and quicker to trace than a choice.
+    if on_cpu():
+        return _through_a_call(tree)
+    return lax.platform_dependent(tree, cpu=_through_a_call, default=lax.optimization_barrier)
 
 
 def _through_a_call(tree: PyTree) -> PyTree:

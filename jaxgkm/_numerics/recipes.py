@@ -44,7 +44,7 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def _array_text(value: Any) -> str:
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return f"{jax.random.key_impl(value)} {_array_text(jax.random.key_data(value))}"
     array = np.asarray(value)
     if array.size <= _MOST_NUMBERS:
@@ -61,9 +61,9 @@ def _steps(jaxpr: Jaxpr, constants: Iterable[Any] = ()) -> Iterator[str]:
     index = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def name(atom: Any) -> str:
-        return _array_text(np.asarray(atom.val)) if isinstance(atom, Literal) else f"#{index[atom]}"
+        return _array_text(atom.val) if isinstance(atom, Literal) else f"#{index[atom]}"
 
-    yield from map(_array_text, jax.tree.map(_as_array, list(constants)))
+    yield from map(_array_text, constants)
     for eqn in jaxpr.eqns:
         yield " ".join([eqn.primitive.name, *map(name, eqn.invars)])
         for key, value in sorted(eqn.params.items()):
@@ -75,10 +75,6 @@ def _steps(jaxpr: Jaxpr, constants: Iterable[Any] = ()) -> Iterator[str]:
                 yield _without_addresses(value)
         index.update({var: len(index) + i for i, var in enumerate(eqn.outvars)})
     yield from map(name, jaxpr.outvars)
-
-
-def _as_array(value: Any) -> Any:
-    return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
 def _is_call(primitive: str) -> bool:

@@ -17,7 +17,7 @@ from jaxgkm.distributions.line import Family
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.methods import GeneralizedKMeans
 from jaxgkm.methods.criterion import Criterion
-from jaxgkm.rules import midpoints
+from jaxgkm.rules.nearest import midpoints
 
 
 class Terms(NamedTuple):

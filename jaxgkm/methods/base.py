@@ -22,7 +22,8 @@ from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.distances import to_each_center, to_nearest_center
 from jaxgkm.methods.limit import Limit
 from jaxgkm.methods.summary import summary
-from jaxgkm.rules import NearestCenter, Rule, at_points
+from jaxgkm.rules import NearestCenter, Rule
+from jaxgkm.rules.base import at_points
 
 
 class Fit(Report, Module):

@@ -18,7 +18,8 @@ from jaxgkm._numerics.status import Status, failed, first_status, nan_where
 from jaxgkm.methods.base import Fit
 from jaxgkm.methods.batch import Batch, Line, Side
 from jaxgkm.penalties import Penalty, Squared
-from jaxgkm.rules import interval_index, midpoints
+from jaxgkm.rules.base import interval_index
+from jaxgkm.rules.nearest import midpoints
 
 # Splits this close count as tied, so that shifting or scaling the data picks the same one. The
 # first of them is taken, and it never parts equal values.

@@ -15,7 +15,7 @@ from jaxgkm._numerics.tiles import Tile, kernel, over_tiles
 from jaxgkm.methods.base import Fit
 from jaxgkm.methods.landscape import Landscape
 from jaxgkm.penalties import Penalty
-from jaxgkm.rules import Labeller
+from jaxgkm.rules.nearest import Labeller
 
 
 def labelled(

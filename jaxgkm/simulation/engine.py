@@ -26,7 +26,8 @@ from jaxgkm.error_rates import Match, best_groups, error_of_cells, groups_in_ord
 from jaxgkm.methods.base import Fit, Solver
 from jaxgkm.methods.batch import Batch
 from jaxgkm.methods.discriminant import DiscriminantFit
-from jaxgkm.rules import Discriminant, NearestCenter, midpoints
+from jaxgkm.rules import Discriminant, NearestCenter
+from jaxgkm.rules.nearest import midpoints
 from jaxgkm.simulation.scenario import Source
 
 Statistic = Callable[[Fit, Sample], Array]

@@ -16,7 +16,7 @@ from jaxgkm.distributions.base import require_distribution
 from jaxgkm.distributions.contamination import as_eps, as_group, as_outliers
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.error_rates import require_groups
-from jaxgkm.rules import interval_index
+from jaxgkm.rules.base import interval_index
 
 
 class Scenario(Module):

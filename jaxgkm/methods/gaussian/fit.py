@@ -17,7 +17,8 @@ from jaxgkm._numerics.sorting import first_least
 from jaxgkm.methods.base import Fit
 from jaxgkm.methods.distances import root
 from jaxgkm.methods.gaussian.sheets import Units
-from jaxgkm.rules import Quadratic, costs_from
+from jaxgkm.rules import Quadratic
+from jaxgkm.rules.scoring import costs_from
 
 
 class GaussianFit(Fit):
