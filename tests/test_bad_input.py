@@ -132,6 +132,7 @@ INVALID = {
         gkm.GeneralizedKMeans(2, n_starts=10**12), np.eye(4)
     ),
     "the result would need": lambda: gkm.fit(MEANS, [0, 1]).distances(np.broadcast_to(1.0, 10**12)),
+    "pass fewer points": lambda: gkm.fit(MEANS, [0, 1]).predict(np.broadcast_to(1, 10**12)),
     r"init must have shape \(2, 3\) or \(5, 2, 3\)": lambda: gkm.fit_batch(
         MEANS, np.ones((5, 9, 3)), init=np.eye(2)
     ),

@@ -23,7 +23,7 @@ from jaxgkm.methods.distances import to_each_center, to_nearest_center
 from jaxgkm.methods.limit import Limit
 from jaxgkm.methods.summary import summary
 from jaxgkm.rules import NearestCenter, Rule
-from jaxgkm.rules.base import at_points
+from jaxgkm.rules.base import at_points, require_room_at
 
 
 class Fit(Report, Module):
@@ -88,9 +88,8 @@ class Fit(Report, Module):
     def _for_each_center(self, function: Callable[[Any, Array], Array], shared: Any, x: Any) -> Any:
         """`function(shared, rows)` at a user's points; `shared` is batched as the fit is."""
         p = self.centers.shape[-1]
-        x = checks.as_locations("x", x, p, self.columns)
-        count = x.size // p * self.centers[..., 0].size
-        checks.require_memory("the result", 8 * count, "pass fewer points at a time")
+        x = checks.as_real("x", frames.by_name("x", x, self.columns))
+        require_room_at(x.size // p * self.centers[..., 0].size)
         at = partial(at_points, function, x=x, p=p)
         for _ in self.centers.shape[2:]:
             at = jax.vmap(at)

@@ -1,5 +1,6 @@
 """What every rule provides."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import fields
@@ -74,8 +75,14 @@ def interval_index(cutoffs: Float[Array, "c *batch"], x: Array) -> Int[Array, ".
     return sum(((x > cutoff).astype(np.int32) for cutoff in cutoffs), jnp.zeros(x.shape, np.int32))
 
 
+def require_room_at(count: int) -> None:
+    """For so many numbers at a user's points, before anything reads those."""
+    checks.require_memory("the result", 8 * count, "pass fewer points at a time")
+
+
 def at_points(function: Callable[[Any, Array], Array], shared: Any, x: Any, p: int) -> Any:
     """`function(shared, rows)` at a user's point or points, a chunk at a time on every core."""
+    require_room_at(math.prod(getattr(x, "shape", ())) // p)
     x = checks.as_locations("x", x, p)
     result = map_points(function, shared, x.reshape(-1, p))
     return result if x.ndim > (p > 1) else result[0]
