@@ -145,3 +145,21 @@ def test_a_changed_closure_is_seen_and_compiles_nothing(compilations):
     settings["shift"] = 2.5
     assert_allclose(gkm.Normal().expect(f), 2.5)
     assert not compilations
+
+
+@pytest.mark.parametrize(
+    "F",
+    [
+        *(gkm.StudentT(df, 1e3, 0.1) for df in (0.3, 4.5, 500.0)),
+        gkm.Mixture([gkm.Normal(-9, 1), gkm.Normal(9, 1)]),
+        gkm.Mixture([gkm.Normal(-1e6, 1e-3), gkm.Normal(90, 1)]),
+        gkm.Mixture([gkm.LogNormal(0, 2), gkm.Normal(5, 0.01)], [0.9, 0.1]),
+    ],
+)
+def test_many_quantiles_by_newton_equal_a_few_by_bisection(F):
+    tails = np.geomspace(1e-15, 0.01, 30)
+    q = np.r_[0, 1, 0.5, 1e-80, tails, 1 - tails, np.random.default_rng(0).random(192)]
+    few = jax.jit(lambda F, q: jax.lax.map(F.quantile, q))
+    with jax.enable_x64(True):
+        expected = few(F, q)
+    assert_allclose(F.quantile(q), expected, 1e-11, 1e-12)

@@ -102,3 +102,13 @@ def test_the_bayes_cutoff_and_error_are_differentiable():
         assert_allclose(jax.grad(lambda p: gkm.bayes_rule(normals(p)).cutoffs[0])(0.3), 0.5 / 0.21)
         bend = jax.hessian(lambda delta: gkm.bayes_error(normals(delta=delta, shift=delta)))(2.0)
     assert_allclose(bend, stats.norm.pdf(1) / 4)
+
+
+def test_the_groups_of_a_sample_are_ordered_by_their_medians():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        groups, centers = np.arange(21) % 3, np.array([-2.0, 0.0, 2.0])
+        x = rng.normal(size=21) + rng.permutation(centers)[groups] * rng.random()
+        order = np.argsort([np.median(x[groups == group]) for group in range(3)])
+        expected = np.mean(order[np.searchsorted([-1, 1], x)] != groups)
+        assert gkm.error_rate(centers, gkm.Sample(x, groups=groups)) == pytest.approx(expected)
