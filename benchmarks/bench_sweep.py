@@ -179,7 +179,7 @@ def fisher(n):
 @case
 def logistic(n):
     x, y = labelled(n)
-    peer = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+    peer = linear_model.LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-8)
     return partial(gkm.fit, gkm.Logistic(), gkm.Sample(x, groups=y)), partial(peer.fit, x, y)
 
 

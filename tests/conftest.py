@@ -36,10 +36,13 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def pytest_runtest_setup(item):
+    quick = item.get_closest_marker("unoptimized") and not item.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", bool(quick))
+
+
 @pytest.fixture(autouse=True, scope="module")
-def compiled_code(request):
-    unoptimized = request.node.get_closest_marker("unoptimized") is not None
-    jax.config.update("jax_disable_most_optimizations", unoptimized)
+def release_compiled_code():
     yield
     # Together, the suite's programs would pass Linux's limit on a process's memory maps.
     jax.clear_caches()

@@ -58,6 +58,7 @@ def test_the_closed_forms_at_another_scale(method):
         assert_allclose(gkm.asymptotic_loss(method, F), analytic.asymptotic_loss(method, F), 1e-7)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", losses.SIMULATED)
 def test_simulated_losses_agree_with_the_formulas(name):
     method, F = losses.SIMULATED[name], spherical(3)

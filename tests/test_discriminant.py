@@ -51,7 +51,7 @@ def test_fisher_s_rule_by_plain_formulas(estimator, priors, p):
 @pytest.mark.parametrize("groups", [DATA.groups, DATA.groups % 2], ids=["three", "two"])
 def test_the_logistic_rule_equals_scikit_learn_s(groups):
     fit = gkm.fit(gkm.Logistic(), gkm.Sample(DATA.x, groups=groups))
-    peer = LogisticRegression(C=1e16, tol=1e-12, max_iter=9999).fit(DATA.x, groups)
+    peer = LogisticRegression(alpha=0, tol=1e-12, max_iter=9999).fit(DATA.x, groups)
     assert_allclose(fit.posteriors, peer.predict_proba(DATA.x), atol=1e-6)
     assert_allclose(fit.objective, -peer.predict_log_proba(DATA.x)[np.arange(150), groups].mean())
 

@@ -147,7 +147,7 @@ def test_a_narrow_far_component_acts_as_an_atom(width):
     assert_allclose(*both, 0, 1e-6)
 
 
-@pytest.mark.parametrize(("k", "p"), [(2, 50), (3, 6)])
+@pytest.mark.parametrize(("k", "p"), [(2, 50), pytest.param(3, 6, marks=pytest.mark.optimized)])
 def test_further_normal_coordinates_leave_k_means_as_it_is(k, p):
     def everything(p):
         means = np.pad(SCALENE[:k, :2], [(0, 0), (0, p - 2)]) @ frame(p)
