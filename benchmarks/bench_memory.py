@@ -5,10 +5,13 @@ import sys
 
 MOST_MB, MOST_GROWTH, MOST_OTHER_MB = 1000, 1.5, 2000
 STUDY = """
-import jax, jaxgkm as gkm
+import sys, jax, jaxgkm as gkm
 from bench_simulate import F, METHODS
+from timing import seconds
 scenarios = dict(s=gkm.Scenario(F, -4.0, 0.05))
-gkm.simulate(METHODS, scenarios, 500, {}, jax.random.key(0), progress=False)
+study = lambda count: gkm.simulate(METHODS, scenarios, 500, count, jax.random.key(0), "f8", False)
+study(1)
+print("%.2f s" % seconds(lambda: study({})), end=", ", file=sys.stderr)
 """
 INFLUENCE = """
 import numpy as np
@@ -40,7 +43,7 @@ def peak(label, script):
 
 
 if __name__ == "__main__":
-    small, large = (peak(f"{n:,} replicates", STUDY.format(n)) for n in (100_000, 1_000_000))
+    small, large = (peak(f"{n:,} replicates", STUDY.format(n)) for n in (10**5, 10**7))
     influence = max(peak(f"influence, p = {p}", INFLUENCE.format(p)) for p in (2, 50))
     fits = [
         peak(f"fit, {n:,} rows, α = {alpha}, init={init}", FIT.format(n, alpha, init))

@@ -44,6 +44,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="module")
 def release_compiled_code():
     yield
-    # Together, the suite's programs would pass Linux's limit on a process's memory maps.
+    # The next file may want its programs optimized, which JAX's caches do not look at.
     jax.clear_caches()
     gc.collect()

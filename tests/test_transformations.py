@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 
 import jaxgkm as gkm
 from jaxgkm import penalties
+from jaxgkm._numerics import code_space
 from jaxgkm._numerics.fusion import in_one_kernel, materialized, outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH
 from jaxgkm._numerics.sorting import prefix_sums
@@ -181,3 +182,16 @@ def test_one_kernel_may_ignore_an_argument_or_hold_a_sort():
         return [in_one_kernel(f, x, y) for f in (lambda a, _: 2 * a, lambda a, b: jnp.sort(a) + b)]
 
     assert_allclose(outermost_jit(work, FOR_ROWS)(-X, X), [-2 * X, X - X[::-1]], 1e-6)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or jax.default_backend() != "cpu", reason="the limit is Linux's"
+)
+def test_compiled_code_is_dropped_before_it_fills_the_process(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(2000, 40))
+    expected = [gkm.fit_batch(MEANS, x[:, :n]).centers for n in (37, 38, 39)]
+    before = code_space.loaded_kernels()
+    monkeypatch.setattr(code_space, "_MOST_KERNELS", 0)
+    gkm.fit_batch(MEANS, x)
+    assert 0 < code_space.loaded_kernels() < before / 2
+    assert_allclose(gkm.fit_batch(MEANS, x[:, :37]).centers, expected[0])

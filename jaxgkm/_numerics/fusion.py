@@ -11,6 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jaxtyping import PyTree
 
+from jaxgkm._numerics.code_space import make_room_to_compile
 from jaxgkm._numerics.devices import on_cpu
 
 # Primitives that call a library, which one kernel cannot: by name, and all of linear algebra.
@@ -56,6 +57,7 @@ def outermost_jit[T](function: Callable[..., T], options: dict, **static: Any) -
 
     @wraps(function)
     def traced(*args: Any, **kwargs: Any) -> T:
+        make_room_to_compile()
         with _OWN_KERNELS("xla_cpu_experimental_ynn_fusion_type" in options):
             return function(*args, **kwargs)
 

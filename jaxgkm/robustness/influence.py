@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_chunks
+from jaxgkm._numerics.code_space import make_room_to_compile
 from jaxgkm._numerics.derivatives import derivative
 from jaxgkm._numerics.jaxprs import hoisted
 from jaxgkm._numerics.precision import ONE_CORE_EACH, concrete, precise, prepared, transforming
@@ -124,6 +125,7 @@ _KERNELS: dict[int, Callable[..., PyTree]] = {1: _first_order, 2: _second_order}
 @partial(jax.jit, static_argnums=(1, 2, 3), compiler_options=ONE_CORE_EACH)
 def _at_model(leaves: list, form: PyTreeDef, order: int, point: tuple[int, ...]) -> Partial:
     """Take the integrals, which do not depend on x, and return what is left to do for a chunk."""
+    make_room_to_compile()
     kernel = partial(_KERNELS[order], jax.tree.unflatten(form, leaves))
     return hoisted(kernel, number_like(_POINTS, *point))
 

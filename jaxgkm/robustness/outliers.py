@@ -73,7 +73,7 @@ def _least(method: Method, data: Any, key: Any, replacing: bool) -> Breakdown:
                 order, left = np.lexsort((nearness, own != j, ~kept)), weights.copy()
                 if replacing:
                     left[order] = np.clip(weights[order].cumsum() - count, 0, weights[order])
-                groups = np.append(own, j) if method.supervised else None
+                groups = np.append(own, own.dtype.type(j)) if method.supervised else None
                 yield Sample(rows, np.append(left, count), groups, n_groups=sample.n_groups)
 
         def breaks(count: int) -> bool:

@@ -231,7 +231,7 @@ def sensitivity_curve(
             checks.point_shape(sample.dimension),
         )
         points, label = np.reshape(x, (-1, *point)), as_group(sample, group)
-        weights = None if sample.weights is None else np.append(sample.weights, 1)
+        weights = None if sample.weights is None else np.append(sample.weights, np.ones(1))
         groups = None if sample.groups is None else np.append(sample.groups, np.int32(label))
 
         def with_each(points: np.ndarray) -> Any:
