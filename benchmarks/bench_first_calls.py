@@ -1,7 +1,12 @@
-"""The first call of each verb, which traces and compiles, each in a fresh process."""
+"""The first call of each verb, which traces and compiles, in a fresh process; and in a second one,
+with the persistent cache that the first has filled.
+"""
 
+import os
 import subprocess
 import sys
+import tempfile
+from functools import partial
 
 SETUP = """
 import jax, numpy as np, jaxgkm as gkm
@@ -30,5 +35,12 @@ CALLS = [
 
 if __name__ == "__main__":
     for call in CALLS:
-        script = f"{SETUP}print('%4.1f s ' % seconds(lambda: {call}), {call!r})"
-        subprocess.run([sys.executable, "-c", script], check=True, cwd=sys.path[0])
+        script = f"{SETUP}print(seconds(lambda: {call}))"
+        with tempfile.TemporaryDirectory() as cache:
+            settings = {
+                "JAX_COMPILATION_CACHE_DIR": cache,
+                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            }
+            run = partial(subprocess.check_output, cwd=sys.path[0], env=os.environ | settings)
+            cold, cached = (float(run([sys.executable, "-c", script])) for _ in range(2))
+        print(f"{cold:4.1f} s, or {cached:4.1f} s from the cache: {call}", flush=True)

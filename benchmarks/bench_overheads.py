@@ -27,7 +27,7 @@ def overhead(label, dear, plain, most, rounds=15):
 
 
 def interfaces():
-    x, y = groups((100_000, 5), 3, np.float64), np.arange(100_000) % 3
+    x, y = groups((100_000, 5), 3, np.float64, apart=6.0), np.arange(100_000) % 3
     frames = {"pandas": pd.DataFrame(x, columns=list("abcde")), "polars": pl.DataFrame(x)}
     methods = {
         gkm.GeneralizedKMeans(3): gkm.sklearn.GeneralizedKMeans(3),

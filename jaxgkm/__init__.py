@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxgkm import analytic, penalties, rules, selection
+from jaxgkm import penalties
 from jaxgkm._numerics.status import Status
 from jaxgkm.distributions import (
     Cells,
@@ -17,8 +17,9 @@ from jaxgkm.distributions import (
     StudentT,
     contaminate,
 )
-from jaxgkm.error_rates import bayes_error, error_rate
-from jaxgkm.methods import (
+lazy from jaxgkm import analytic, rules, selection
+lazy from jaxgkm.error_rates import bayes_error, error_rate
+lazy from jaxgkm.methods import (
     MCD,
     DiscriminantFit,
     FisherLDA,
@@ -32,17 +33,17 @@ from jaxgkm.methods import (
     fit_batch,
     objective,
 )
-from jaxgkm.robustness import breakdown, tuning
-from jaxgkm.robustness.asymptotics import arce, asymptotic_covariance, asymptotic_loss
-from jaxgkm.robustness.checker import InfluenceReport, check_influence
-from jaxgkm.robustness.diagnostics import RowInfluence, row_influence
-from jaxgkm.robustness.gross_errors import gross_error_sensitivity
-from jaxgkm.robustness.inference import standard_errors
-from jaxgkm.robustness.influence import influence
-from jaxgkm.robustness.resampling import Bootstrap, bootstrap, sensitivity_curve
-from jaxgkm.robustness.smoothing import smooth
-from jaxgkm.rules import bayes_rule
-from jaxgkm.simulation import Estimate, Scenario, Study, simulate
+lazy from jaxgkm.robustness import breakdown, tuning
+lazy from jaxgkm.robustness.asymptotics import arce, asymptotic_covariance, asymptotic_loss
+lazy from jaxgkm.robustness.checker import InfluenceReport, check_influence
+lazy from jaxgkm.robustness.diagnostics import RowInfluence, row_influence
+lazy from jaxgkm.robustness.gross_errors import gross_error_sensitivity
+lazy from jaxgkm.robustness.inference import standard_errors
+lazy from jaxgkm.robustness.influence import influence
+lazy from jaxgkm.robustness.resampling import Bootstrap, bootstrap, sensitivity_curve
+lazy from jaxgkm.robustness.smoothing import smooth
+lazy from jaxgkm.rules import bayes_rule
+lazy from jaxgkm.simulation import Estimate, Scenario, Study, simulate
 
 __all__ = [
     "MCD",

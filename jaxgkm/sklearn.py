@@ -333,6 +333,10 @@ def _classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     groups, names = as_groups(y) if y.dtype.kind in "OSTU" else (None, None)
     if groups is not None and names is not None:
         return np.array(names, y.dtype), groups
+    if y.dtype.kind == "i" and 0 <= y.min() <= y.max() < len(y):
+        # Counting is several times quicker than `unique`.
+        seen = np.bincount(y) > 0
+        return np.flatnonzero(seen).astype(y.dtype), y if seen.all() else (seen.cumsum() - 1)[y]
     classes = np.unique(y)
     check_classification_targets(checks.finite("y", classes))
     return classes, np.searchsorted(classes, y)

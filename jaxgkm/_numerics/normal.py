@@ -30,6 +30,13 @@ def _coefficients() -> list[float]:
     return chebyshev.cheb2poly(chebyshev.chebinterpolate(ratio, 16))[::-1].tolist()
 
 
+def _horner(coefficients: list[float], t: Array) -> Array:
+    value = jnp.zeros_like(t)
+    for coefficient in coefficients:
+        value = value * t + coefficient
+    return value
+
+
 def normal_deviate(tail: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
     """The z with P(|Z| > |z|) = |tail|, and the sign of `tail`.
 
@@ -39,7 +46,7 @@ def normal_deviate(tail: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
     if tail.dtype != np.float32:
         return jnp.copysign(ndtri(p / 2), tail)
     t = (jnp.sqrt(4 - jnp.log(p * (2 - p))) - _Y_MIDDLE) * (1 / _Y_RADIUS)
-    ratio = jnp.zeros_like(t)
-    for coefficient in _coefficients():
-        ratio = ratio * t + coefficient
+    # The even and the odd powers are two chains, which run side by side.
+    even, odd = (_horner(_coefficients()[i::2], t**2) for i in (0, 1))
+    ratio = even + odd * t
     return materialized(jnp.copysign(ratio * (1 - p), tail))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
-from scipy.special import roots_legendre
+lazy from scipy.special import roots_legendre
 
 from jaxgkm._numerics.fusion import materialized
 

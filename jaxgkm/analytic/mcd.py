@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
-from scipy.special import chdtr, chdtri
+lazy from scipy.special import chdtr, chdtri
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import precise, prepared

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
-from scipy.special import beta
+lazy from scipy.special import beta
 
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm._numerics.quadrature import (

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgkm._numerics.derivatives import implicit_roots
+from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.precision import machine_epsilon, working_dtype
 from jaxgkm._numerics.roots import bisect, from_table
 from jaxgkm._numerics.sorting import argsort
@@ -146,7 +147,7 @@ class Measure:
 
     def between(self, cutoffs: Float[Array, " c"]) -> Float[Array, " c+1"]:
         """The mass of each interval that sorted `cutoffs` leave, closed on the right."""
-        whole, tails = self.cumulative(cutoffs.size + 1)(jnp.append(cutoffs, np.inf))
+        whole, tails = materialized(self.cumulative(cutoffs.size + 1)(jnp.append(cutoffs, np.inf)))
         return jnp.diff(whole, prepend=0.0) + jnp.diff(tails, prepend=0.0)
 
     def find_quantiles(self, q: Float[Array, " m"]) -> Float[Array, " m"]:

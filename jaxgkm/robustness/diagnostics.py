@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
-from scipy.special import chdtri
+lazy from scipy.special import chdtri
 
 from jaxgkm._numerics.precision import as_numpy, eager_float64
 from jaxgkm._numerics.printing import Report, Table

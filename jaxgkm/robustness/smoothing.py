@@ -6,8 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.special import softmax
 lazy from scipy.spatial.distance import cdist
+lazy from scipy.special import softmax
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.frames import Names

@@ -169,7 +169,8 @@ def _test_errors(
 ) -> Array:
     def in_order(centers: Array) -> Array:
         assert plan.test is not None
-        masses = jnp.stack([group.between(midpoints(centers[:, 0])) for group in plan.test])
+        cutoffs = materialized(midpoints(centers[:, 0]))
+        masses = jnp.stack([group.between(cutoffs) for group in plan.test])
         return misclassified(masses, plan.test_groups)
 
     def in_general(case: tuple[Fit, Array]) -> Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
-from scipy.special import expit, gammainc, gammaincinv
+lazy from scipy.special import expit, gammainc, gammaincinv
 
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm.distributions.elliptical import dot
