@@ -96,6 +96,7 @@ def test_both_orders_agree_with_refits(name):
         assert_allclose(gkm.influence(functional, F, x, order), expected, 0, atol)
 
 
+@pytest.mark.optimized
 def test_unlike_ellipsoids_that_overlap():
     first = gkm.Normal([-1.8, 0, 0.2], cov=[[1.2, 0.4, 0], [0.4, 0.8, 0.2], [0, 0.2, 0.5]])
     second = gkm.Normal([1.9, 0.6, -0.3], cov=[[0.6, -0.25, 0.1], [-0.25, 1.1, 0], [0.1, 0, 1.5]])

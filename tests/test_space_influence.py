@@ -271,6 +271,7 @@ def test_the_probe_agrees_with_the_moments(k):
     assert_allclose(both[0].objective, both[1].objective, 0, 1e-6)
 
 
+@pytest.mark.optimized
 def test_quasi_monte_carlo_comes_with_its_error():
     """The covariance is along the axes, so 2-means is that of the first coordinate."""
     p, x = 5, np.array([-2.1, 0.6, 0.7, -0.3, 1.0])

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxgkm._numerics.fusion import as_one_kernel, materialized
 
 _FOLD = 8
-# So few values are left to XLA, since a program that calls NumPy cannot be cached on disk.
+# So few values are not worth a call to NumPy.
 _FEW = 8
 
 
