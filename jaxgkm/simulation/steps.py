@@ -71,9 +71,8 @@ class Step:
     def _in_chunks(self, replicates: range, size: int) -> np.ndarray:
         self.resize(min(size, self.design.size))
         design, parts = self.design, []
-        for start in range(
-            0, len(replicates), length := design.size * design.chunks * self.devices
-        ):
+        length = design.size * design.chunks * self.devices
+        for start in range(0, len(replicates), length):
             part = replicates[start : start + length]
             shares = [devices.share(part, i, self.devices) for i in range(self.devices)]
             each = len(shares[0])
