@@ -25,11 +25,12 @@ from jaxgkm._numerics.quasi_random import current_scramble, with_error
 from jaxgkm._numerics.sorting import ascending, ranks
 from jaxgkm._numerics.status import failed, nan_where
 from jaxgkm.distributions import Contaminated, Distribution, Sample
-from jaxgkm.distributions.base import NO_GROUP, require_distribution
+from jaxgkm.distributions.base import require_distribution
 from jaxgkm.distributions.chords import masses_of_lowest
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.contamination import as_group
 from jaxgkm.distributions.elliptical import Elliptical, dot
+from jaxgkm.distributions.labels import NO_GROUP
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.partition import Partition
 from jaxgkm.distributions.polyhedra import probabilities

@@ -6,8 +6,10 @@ import equinox as eqx
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgkm._numerics import checks, frames
-from jaxgkm.distributions.base import NO_GROUP, Distribution, Sample, require_distribution
+from jaxgkm.distributions.base import Distribution, require_distribution
+from jaxgkm.distributions.labels import NO_GROUP
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.sample import Sample
 
 
 class Contaminated(Distribution):

@@ -5,9 +5,11 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from jaxgkm._numerics.precision import compiled
-from jaxgkm.distributions.base import NO_GROUP, Distribution, Sample
+from jaxgkm.distributions.base import Distribution
 from jaxgkm.distributions.contamination import Contaminated
+from jaxgkm.distributions.labels import NO_GROUP
 from jaxgkm.distributions.measure import Measure
+from jaxgkm.distributions.sample import Sample
 
 
 class _Flat(Distribution):

@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import is_traced
-from jaxgkm.distributions.base import NO_GROUP, Distribution, require_distribution
+from jaxgkm.distributions.base import Distribution, require_distribution
+from jaxgkm.distributions.labels import NO_GROUP
 from jaxgkm.distributions.measure import Measure
 
 

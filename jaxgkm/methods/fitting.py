@@ -16,13 +16,9 @@ from jaxgkm._numerics.devices import local_mesh, with_smaller_chunks
 from jaxgkm._numerics.precision import concrete, is_traced, precise, transforming
 from jaxgkm._numerics.quasi_random import replicates, spread
 from jaxgkm._numerics.status import report, report_batch
-from jaxgkm.distributions.base import (
-    NO_GROUP,
-    Distribution,
-    Sample,
-    as_distribution,
-)
-from jaxgkm.distributions.labels import as_groups, count_groups
+from jaxgkm.distributions.base import Distribution
+from jaxgkm.distributions.labels import NO_GROUP, as_groups, count_groups
+from jaxgkm.distributions.sample import Sample, as_distribution
 from jaxgkm.methods.base import Fit, Method, Solver, key_or_default, require_method
 from jaxgkm.methods.batch import Batch
 

@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from jaxgkm._numerics import frames
 from jaxgkm._numerics.status import failed, report
 from jaxgkm.distributions import Distribution, Sample
-from jaxgkm.distributions.base import as_distribution
+from jaxgkm.distributions.sample import as_distribution
 from jaxgkm.methods import DiscriminantFit, Fit, GaussianFit
 from jaxgkm.methods.fitting import as_rows
 from jaxgkm.methods.summary import cluster_name

@@ -14,9 +14,10 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.precision import compiled, eager_float64, prepared
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm.distributions import Distribution
-from jaxgkm.distributions.base import NO_GROUP, require_distribution
+from jaxgkm.distributions.base import require_distribution
 from jaxgkm.distributions.cloud import cloud
 from jaxgkm.distributions.integrals import smooth_nodes
+from jaxgkm.distributions.labels import NO_GROUP
 from jaxgkm.robustness.differences import FiniteDifferences
 from jaxgkm.robustness.influence import Functional, influence, real_parts
 from jaxgkm.robustness.jumps import find_jumps

@@ -13,8 +13,8 @@ from jaxgkm._numerics import checks
 from jaxgkm._numerics.frames import Names
 from jaxgkm._numerics.precision import as_numpy, eager_float64
 from jaxgkm.distributions import Distribution, Mixture, Sample
-from jaxgkm.distributions.base import NO_GROUP
 from jaxgkm.distributions.elliptical import Elliptical
+from jaxgkm.distributions.labels import NO_GROUP
 from jaxgkm.distributions.line import NormalLine
 from jaxgkm.distributions.measure import Measure
 from jaxgkm.distributions.radial import NormalRadial

@@ -13,9 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxgkm._numerics import checks
 from jaxgkm._numerics.batching import map_points
-from jaxgkm._numerics.precision import (
-    precise,
-)
+from jaxgkm._numerics.precision import precise
 from jaxgkm._numerics.printing import Printable
 from jaxgkm.distributions import Cells
 from jaxgkm.distributions.measure import Measure

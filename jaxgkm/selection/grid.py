@@ -17,7 +17,7 @@ from jaxgkm._numerics.precision import eager_float64, precise
 from jaxgkm._numerics.status import Status, failed, report, warn
 from jaxgkm._numerics.threads import in_threads
 from jaxgkm._numerics.tiles import kernel
-from jaxgkm.distributions.base import Sample
+from jaxgkm.distributions.sample import Sample
 from jaxgkm.methods import GaussianFit, TClust
 from jaxgkm.methods.base import key_or_default
 from jaxgkm.methods.fitting import as_rows
