@@ -44,6 +44,9 @@ def spread(folder, port=None, host="0"):
     if port:
         with pytest.raises(ValueError, match="differ in key"):
             study(seed=int(host))
+        (folder / "bad-1").write_text("damaged")
+        with pytest.raises(ValueError, match="differ in the checkpoint"):
+            study(checkpoint=folder / f"bad-{host}")
         with jax.default_device(jax.local_devices()[0]):
             assert study(7 + int(host)).values.shape[-1] == 7 + int(host)
 

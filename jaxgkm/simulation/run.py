@@ -88,10 +88,15 @@ def simulate(
         tally = Tally.empty(*map(len, names))
         recipe = _recipe(methods, scenarios, list(statistics), steps, key, dtype)
         study = Study(*names, n, 0, tally.pending if keep_values else None, tally, recipe)
-        study = saver.resumed(study, replicates) if saver else study
         job = {"key": key, "n": n, "replicates": replicates, "the study": list(recipe.items())}
-        done = {"the checkpoint, which all must be able to read": (bool(saver), study.replicates)}
-        require_same_on_each_host("simulate", job | done)
+        done = None
+        try:
+            study = saver.resumed(study, replicates) if saver else study
+            done = bool(saver), study.replicates
+        finally:
+            # Even a host that cannot read the checkpoint must answer, or the others would wait.
+            reading = {"the checkpoint, which all must be able to read": done}
+            require_same_on_each_host("simulate", job | reading)
         study = _extended(study, steps, replicates, saver, progress)
 
     if failures := study.n_failed.max():
