@@ -17,10 +17,7 @@ from jaxtyping import Array, PyTree
 from jaxgkm._numerics.devices import device_memory, on_cpu, on_each_device, sharded
 from jaxgkm._numerics.fusion import outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH, prepared, transforming
-from jaxgkm._numerics.threads import CORES, in_threads, share_out
-
-# Fewer points are not worth a call of their own.
-_LEAST_SHARED = 2**12
+from jaxgkm._numerics.threads import in_threads, share_out
 
 
 def chunk_size(n: int, values: int = 2**16) -> int:
@@ -91,8 +88,7 @@ def map_chunks(
 def map_points(kernel: Callable[[PyTree, Array], PyTree], shared: PyTree, x: Array) -> PyTree:
     """`map_chunks` for a user's points. Nearby counts share a program, and many use every core."""
     most = max(1, (2**16 if on_cpu() else 2**22) // max(4, x.size // len(x)))
-    whole, part = enough_for(len(x), 1), enough_for(len(x), 2 * CORES if on_cpu() else 1)
-    size = min(most, max(64, part, min(whole, _LEAST_SHARED)))
+    size = min(most, max(64, enough_for(len(x), 1)))
     return map_chunks(kernel, prepared(shared), x, size, of_samples=True)
 
 
