@@ -21,6 +21,35 @@ def derivative(function: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
+def value_and_jacobian(function: Callable[[Array], PyTree]) -> Callable[[Array], tuple]:
+    """In forward mode, from one trace."""
+    return lambda x: jax.jacfwd(lambda x: (function(x),) * 2, has_aux=True)(x)[::-1]
+
+
+def derivatives_up_to(order: int, function: Callable[[Array], Array], x: Array) -> list[Array]:
+    """The value, the Jacobian and so on, from one trace."""
+
+    def up_to(order: int, x: Array) -> list[Array]:
+        if order == 0:
+            return [function(x)]
+        lower, higher = value_and_jacobian(partial(up_to, order - 1))(x)
+        return [*lower, higher[-1]]
+
+    return up_to(order, x)
+
+
+def taylor_polynomial(derivatives: list[Array], base: Array) -> Callable[[Array], Array]:
+    """From `derivatives_up_to` at `base`, by Horner's rule."""
+
+    def polynomial(x: Array) -> Array:
+        total = derivatives[-1]
+        for order in reversed(range(1, len(derivatives))):
+            total = derivatives[order - 1] + _dot(total, x - base) / order
+        return total
+
+    return polynomial
+
+
 def _moving(function: Staged, tangent: Staged) -> tuple[Callable[..., PyTree], dict, dict]:
     """`function` with its moving leaves as a first argument; those leaves; and their tangents."""
     leaves, form = jax.tree.flatten(function)
@@ -171,39 +200,54 @@ class _Tensor:
         self.function, self.sequential = function, sequential
         # Each `vmap` calls the function again, and the inner `jit` spares tracing it again.
         self.call = jax.jit(sequential_vmap(jax.jit(function)) if sequential else function)
-        self.jacobian = cache(self._jacobian)
+        self.expanded = cache(self._expanded)
 
-    def _jacobian(self, moving: tuple[int, ...]) -> "_Tensor":
-        """In those leaves, along a new last axis."""
+    def _expanded(self, moving: tuple[int, ...]) -> "_Tensor":
+        """Along a new last axis, the value and then the Jacobian in those leaves.
 
-        def jacobian(leaves: list) -> Array:
+        The Jacobian needs nearly all of the value's code, which is then not compiled twice.
+        """
+
+        def expanded(leaves: list) -> Array:
             point, unravel = ravel_pytree({i: leaves[i] for i in moving})
 
             def at(point: Array) -> Array:
                 moved = unravel(point)
                 return self.function([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-            return jax.jacfwd(at)(point)
+            value, jacobian = value_and_jacobian(at)(point)
+            return jnp.concatenate([value[..., None], jacobian], axis=-1)
 
-        return _Tensor(jacobian, self.sequential)
+        return _Tensor(expanded, self.sequential)
+
+
+def _value_in(table: Array) -> Array:
+    """`_call` and its rule must both end here, which puts any batch axis first.
+
+    JAX does not check that the two agree on that axis, and would silently transpose a result.
+    """
+    return jax.lax.squeeze(table[..., :1], [-1])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _call(tensor: _Tensor, leaves: list, offsets: Array | None, value: Array | None) -> Array:
     value = tensor.call(leaves) if value is None else value
-    return value if offsets is None else jnp.broadcast_to(value, (len(offsets), *value.shape))
+    rows = () if offsets is None else (len(offsets),)
+    return _value_in(jnp.broadcast_to(value[..., None], (*rows, *value.shape, 1)))
 
 
 @partial(_call.defjvp, symbolic_zeros=True)
 def _(tensor: _Tensor, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (leaves, offsets, _), value = primals, _call(tensor, *primals)
+    leaves, offsets, _ = primals
     moving = {i: t.ravel() for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
     if offsets is not None:
         moving = {i: jnp.broadcast_to(t, (len(offsets), t.size)) for i, t in moving.items()}
         if not isinstance(tangents[1], SymbolicZero):
             moving[len(leaves) - 1] = tangents[1]
     if not moving:
+        value = _call(tensor, *primals)
         return value, jnp.zeros_like(value)
-    jacobian = _call(tensor.jacobian(tuple(moving)), leaves, offsets, None)
+    table = _call(tensor.expanded(tuple(moving)), leaves, offsets, None)
     direction = jnp.concatenate(list(moving.values()), axis=-1)
-    return value, (_dot if offsets is None else jax.vmap(_dot))(jacobian, direction)
+    times = _dot if offsets is None else jax.vmap(_dot)
+    return _value_in(table), times(table[..., 1:], direction)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgkm._numerics.derivatives import by_jacobian, implicit_root
+from jaxgkm._numerics.derivatives import by_jacobian, implicit_root, value_and_jacobian
 from jaxgkm._numerics.precision import compiled_quadrature, machine_epsilon
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.status import Status, failed, first_status
@@ -218,7 +218,7 @@ def moving_odds(
 def limit_of_odds(F: Distribution, beta: Array, status: Array, scramble: Any) -> Limit:
     odds = _Odds(F, scramble)
     k, beta = odds.k, implicit_root(lambda b: odds.score(odds.sums(b, False)[0]), beta)
-    slopes, sums = jax.jacfwd(lambda b: (odds.sums(b, False)[0],) * 2, has_aux=True)(beta)
+    sums, slopes = value_and_jacobian(lambda b: odds.sums(b, False)[0])(beta)
     inverse, integrals = jnp.linalg.inv(jax.vmap(odds.score, -1, 1)(slopes)), first_status()
     if isinstance(F, Sample):
         own = jax.nn.one_hot(jnp.asarray(F.groups), k)[..., None, None]

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,7 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxgkm._numerics.derivatives import implicit_root, root_by_chord
+from jaxgkm._numerics.derivatives import (
+    derivatives_up_to,
+    implicit_root,
+    root_by_chord,
+    taylor_polynomial,
+    value_and_jacobian,
+)
 from jaxgkm._numerics.precision import (
     compiled_quadrature,
     concrete,
@@ -21,12 +28,17 @@ from jaxgkm._numerics.quasi_random import peek_scramble
 from jaxgkm._numerics.staging import is_float
 from jaxgkm._numerics.status import Status, failed, nan_where, report
 from jaxgkm.distributions import Distribution, Sample
+from jaxgkm.distributions.contamination import Contaminated
 from jaxgkm.distributions.elliptical import dot
+from jaxgkm.distributions.labels import NO_GROUP
 from jaxgkm.distributions.tuning import full_accuracy
-from jaxgkm.methods.base import Fit, Method
+from jaxgkm.methods.base import Fit, Method, key_or_default
 from jaxgkm.methods.equations import Equations, Optimum
 from jaxgkm.methods.limit import Limit, Scatter, infinite_or_failed
 from jaxgkm.methods.sandwich import linear_limit, sandwich
+
+# With more parameters, a table of the integrals' derivatives costs more than it saves.
+_MOST_TABULATED = 24
 
 
 class Solvable(Method):
@@ -68,7 +80,9 @@ class Solvable(Method):
                 " derivative; use order=1, or finite contamination"
             )
         if F._is_perturbed or is_traced((method, prepared(F))):
-            return _differentiable(method, F, optimum, scramble)
+            table = _tabulated(method, F, optimum, scramble, F._order)
+            # Each scramble is a constant of the traced functional, and would compile it again.
+            return _differentiable(method, F, optimum, scramble if table is None else None, table)
         return optimum.fit
 
     def _sample_limit(self, F: Sample, fit: Fit, key: PRNGKeyArray | None) -> Limit:
@@ -80,7 +94,8 @@ class Solvable(Method):
         method, optimum, scramble = _searched(self, F, key, None, strict=True)
         # The products may need quasi-random directions, even if the fit does not.
         method._scramble(F)
-        return _limit(method, F, optimum, scramble, moving=is_traced((method, prepared(F))))
+        table = _tabulated(method, F, optimum, scramble, 1)
+        return _limit(method, F, optimum, scramble, table, moving=is_traced((method, prepared(F))))
 
 
 def require_regular(status: Any, strict: bool) -> None:
@@ -95,7 +110,11 @@ def _searched(
     method: Solvable, F: Distribution, key: PRNGKeyArray | None, init: Any, strict: bool
 ) -> tuple[Solvable, Optimum, Any]:
     method, scramble = prepared(method._for(F)), peek_scramble() if F.dimension > 3 else None
-    optimum = _find_optimum(*detached((method, F._unperturbed, key, init, scramble)))
+    G = F._unperturbed
+    if isinstance(G, Contaminated) and not method.supervised:
+        # The outliers' group is static, so each would compile the same search again.
+        G = replace(G, group=NO_GROUP)
+    optimum = _find_optimum(*detached((method, G, key_or_default(key), init, scramble)))
     noise = concrete(optimum.noise)
     if noise is None or noise > 100 * full_accuracy():
         # The directions may have been quasi-random, so the result must be replicated.
@@ -106,7 +125,33 @@ def _searched(
 
 @compiled_quadrature
 def _find_optimum(method: Solvable, F: Distribution, key: Any, init: Any, scramble: Any) -> Optimum:
-    return method._optimum(F, jax.random.key(0) if key is None else key, init, scramble)
+    return method._optimum(F, key, init, scramble)
+
+
+def _tabulated(
+    method: Solvable, F: Distribution, optimum: Optimum, scramble: Any, order: int
+) -> list[Array] | None:
+    """The derivatives in z of the densities' integrals, if nothing else that they depend on moves.
+
+    They are most of the code, and this way all functionals of a fit share one program for them.
+    """
+    G = prepared(F._unperturbed)
+    moving = F._is_transformed or is_traced((method, G, optimum))
+    if moving or G.is_discrete or optimum.z.size > _MOST_TABULATED:
+        return None
+    return _derivatives(method, G, optimum, scramble, order=order)
+
+
+@compiled_quadrature
+def _derivatives(
+    method: Solvable, F: Distribution, optimum: Optimum, scramble: Any, *, order: int
+) -> list[Array]:
+    system = method._equations(F, optimum.frame, scramble)
+    return derivatives_up_to(order, system.near(optimum, order), optimum.z)
+
+
+def _near(system: Equations, optimum: Optimum, order: int, table: list[Array] | None) -> Callable:
+    return system.near(optimum, order) if table is None else taylor_polynomial(table, optimum.z)
 
 
 def moving_root(
@@ -148,9 +193,11 @@ def _root(system: Equations, F: Distribution, optimum: Optimum, smooth: Callable
 
 
 @compiled_quadrature
-def _differentiable(method: Solvable, F: Distribution, optimum: Optimum, scramble: Any) -> Fit:
+def _differentiable(
+    method: Solvable, F: Distribution, optimum: Optimum, scramble: Any, table: list[Array] | None
+) -> Fit:
     system = method._equations(F, optimum.frame, scramble)
-    smooth, measure = system.near(optimum, F._order), system.measure
+    smooth, measure = _near(system, optimum, F._order, table), system.measure
     z = _root(system, F, optimum, smooth)
     sums = system.sums(dot(measure.weights, smooth(z)), z, optimum.pinned, measure)[0]
     return valued(F, system.as_fit(z, sums, optimum.fit.status), optimum.fit)
@@ -158,12 +205,18 @@ def _differentiable(method: Solvable, F: Distribution, optimum: Optimum, scrambl
 
 @compiled_quadrature
 def _limit(
-    method: Solvable, F: Distribution, optimum: Optimum, scramble: Any, *, moving: bool
+    method: Solvable,
+    F: Distribution,
+    optimum: Optimum,
+    scramble: Any,
+    table: list[Array] | None,
+    *,
+    moving: bool,
 ) -> Limit:
     system = method._equations(F, optimum.frame, scramble)
-    smooth, measure = system.near(optimum, 1 + moving), system.measure
+    smooth, measure = _near(system, optimum, 1 + moving, table), system.measure
     z = _root(system, F, optimum, smooth) if moving else optimum.z
-    slopes, sums = jax.jacfwd(lambda z: (dot(measure.weights, smooth(z)),) * 2, has_aux=True)(z)
+    sums, slopes = value_and_jacobian(lambda z: dot(measure.weights, smooth(z)))(z)
     (products, status), mean = system.products(z), sums.at[1].set(0.0)
     if measure.atoms.size:
         terms = system.terms_at(z, measure.atoms).at[:, 1].set(0.0)
