@@ -8,9 +8,12 @@ import pytest
 # The library must not lean on silent broadcasting. x64 stays off, as it is for most users.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 mpl.use("agg")
+# Idle BLAS threads spin, which takes time from the other worker.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tracing makes millions of objects and tracebacks. These two settings nearly halve its time.
 gc.set_threshold(500_000, 20, 20)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -36,9 +39,14 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile every test as for users")
+
+
 def pytest_runtest_setup(item):
-    quick = item.get_closest_marker("unoptimized") and not item.get_closest_marker("optimized")
-    jax.config.update("jax_disable_most_optimizations", bool(quick))
+    """Most programs run only once here, and compile in half the time without LLVM's passes."""
+    optimized = item.config.getoption("optimized") or item.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", not optimized)
 
 
 @pytest.fixture(autouse=True, scope="module")

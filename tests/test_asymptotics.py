@@ -15,8 +15,6 @@ from test_reference_values import PENALTIES, REFERENCE, model
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties, tuning
 
-pytestmark = pytest.mark.unoptimized
-
 SUPERVISED = {
     "lda_known_priors": gkm.FisherLDA([0.5, 0.5]),
     "lda_estimated_priors": gkm.FisherLDA(),

@@ -10,8 +10,6 @@ from models import MEANS, MEDOIDS, centers, normals, spherical, training_error
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
 
-pytestmark = pytest.mark.unoptimized
-
 F, PLANE, KEY = normals(), spherical(2), jax.random.key(0)
 ROWS, GROUPS = np.random.default_rng(0).normal(size=(30, 2)), np.arange(30) % 2
 LABELLED = gkm.Sample(ROWS, groups=GROUPS)

@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 import jaxgkm as gkm
 from jaxgkm import analytic
 
-pytestmark = pytest.mark.unoptimized
-
 # It holds 0, the cut-off of the optimal model.
 X = np.linspace(-4, 4, 17)
 both_methods = pytest.mark.parametrize("method", [MEANS, MEDOIDS], ids=["means", "medoids"])

@@ -65,6 +65,7 @@ def test_the_objective_never_rises(penalty, alpha):
 
 
 @unconverged
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("n", "p", "k", "trimmed", "dtype", "shift"),
     [
@@ -193,6 +194,7 @@ def test_a_handful_of_outliers_get_the_centre_that_they_deserve(method, n):
     assert (gkm.fit_batch(method, x).centers[:, 0] == x[:, 0]).all()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("spare", [0, -1])
 def test_trimming_that_just_covers_the_outliers_of_a_large_sample(spare):
     x = blobs(100_000, 2, 2)
@@ -201,7 +203,7 @@ def test_trimming_that_just_covers_the_outliers_of_a_large_sample(spare):
     assert (fit.centers.max() > 5000) == (spare < 0)
 
 
-@pytest.mark.parametrize(("p", "k"), [(2, 3), (40, 20)])
+@pytest.mark.parametrize(("p", "k"), [(2, 3), pytest.param(40, 20, marks=pytest.mark.optimized)])
 @pytest.mark.parametrize(
     ("dtype", "outlier"), [(float, -1.7e308), (float, 1e20), (np.float32, 1e37)]
 )

@@ -11,8 +11,6 @@ from scipy import stats
 
 import jaxgkm as gkm
 
-pytestmark = pytest.mark.unoptimized
-
 NESTED = gkm.Mixture(
     [
         gkm.Mixture([gkm.Normal(-3, 0.01), gkm.StudentT(5, 0, 2)], [0.2, 0.8]),

@@ -9,8 +9,6 @@ from scipy import stats
 import jaxgkm as gkm
 from jaxgkm import rules
 
-pytestmark = pytest.mark.unoptimized
-
 
 def test_closed_form_and_its_derivatives():
     def error(c):

@@ -11,8 +11,6 @@ from numpy.testing import assert_array_equal
 
 import jaxgkm as gkm
 
-pytestmark = pytest.mark.unoptimized
-
 RNG = np.random.default_rng(0)
 GROUPS = RNG.integers(3, size=90)
 X = np.round(RNG.normal(size=(90, 3)) * [3, 5, 9] + np.outer(GROUPS, [20, -30, 10])) + 100

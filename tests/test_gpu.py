@@ -17,8 +17,6 @@ from jaxgkm._numerics.precision import eager_float64
 from jaxgkm.simulation import engine
 from jaxgkm.simulation.steps import Step
 
-pytestmark = pytest.mark.unoptimized
-
 
 @contextmanager
 def gpu_layouts():

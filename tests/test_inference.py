@@ -19,6 +19,7 @@ def rows(n, p, delta, seed=0, samples=()):
     return x
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("p", [1, 2])
 @pytest.mark.parametrize("method", [MEANS, MEDOIDS, TRIMMED], ids=["means", "medians", "trimmed"])
 def test_intervals_cover(method, p):

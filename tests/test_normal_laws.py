@@ -14,8 +14,6 @@ import jaxgkm as gkm
 from jaxgkm import analytic, rules
 from jaxgkm.methods.gaussian.restriction import Determinants, Eigenvalues
 
-pytestmark = pytest.mark.unoptimized
-
 
 def parameters(method):
     def functional(G):

@@ -10,8 +10,6 @@ from models import MEANS, normals
 
 import jaxgkm as gkm
 
-pytestmark = pytest.mark.unoptimized
-
 HOSTILE = r"<script>alert(1)</script> & $\frac{ 5%_"
 
 

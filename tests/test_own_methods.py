@@ -9,8 +9,6 @@ from scipy import optimize, stats
 
 import jaxgkm as gkm
 
-pytestmark = pytest.mark.unoptimized
-
 X = np.array([-2.5, -0.4, 0.9, 3.0])
 
 

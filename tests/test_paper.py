@@ -3,9 +3,11 @@ import math
 
 import figures
 import paper
+import pytest
 import tables
 
 
+@pytest.mark.optimized
 def test_all_183_cells_agree_with_the_reproduced_values():
     cells = tables.reproduce(replicates=10_000, seed=1)
     assert len(cells) == 183

@@ -9,8 +9,6 @@ from scipy.spatial.distance import cdist
 import jaxgkm as gkm
 from jaxgkm import plot
 
-pytestmark = pytest.mark.unoptimized
-
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(90, 3)) + 7 * np.eye(3)[np.arange(90) % 3]
 FRAME = pd.DataFrame(X, columns=["a", "b", "c"])

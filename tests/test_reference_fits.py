@@ -17,6 +17,8 @@ from numpy.testing import assert_allclose
 import jaxgkm as gkm
 from jaxgkm.penalties import Absolute, Squared
 
+pytestmark = pytest.mark.optimized
+
 HARD = json.loads((Path(__file__).parent / "reference/hard_inputs.json").read_text())["cases"]
 NORMALS = [case for case in HARD if case["method"] in ("tclust", "mcd")]
 HARD = [case for case in HARD if case["method"] in ("kmeans", "kmedians", "trimmed_kmeans")]

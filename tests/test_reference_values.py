@@ -7,12 +7,10 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from models import centers, error_on, training_error
+from models import centers, error_on
 
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
-
-pytestmark = pytest.mark.unoptimized
 
 REFERENCE, PLANE = (
     json.loads((Path(__file__).parent / f"reference/{name}.json").read_text())
@@ -53,7 +51,22 @@ def k_means_cases():
 CASES = k_means_cases()
 
 
-def computed(case, method, F):
+def first_orders(cases, method, F):
+    """One functional for all that these cases ask, so that they share a program."""
+    asked = {case["quantity"] for case in cases}
+
+    def functional(G):
+        fit = gkm.fit(method, G)
+        laws = {"if_ter": F, "if_er": G}
+        errors = {name: gkm.error_rate(fit, law) for name, law in laws.items() if name in asked}
+        return {"if_centres": fit.centers, "if_radius": fit.radius, **errors}
+
+    # Only a training error needs the point to have a group.
+    usual = 0 if "if_er" in asked else None
+    return lambda x, group: gkm.influence(functional, F, x, group=group or usual)
+
+
+def computed(case, method, F, first_order):
     """The case's quantity by every route that the library has."""
     x, group = case["x"], case["group"] and case["group"] - 1
     G = gkm.contaminate(F, x, case["eps"], group) if case["eps"] else F
@@ -83,28 +96,31 @@ def computed(case, method, F):
             ends = fit.centers + fit.radius * np.array([[-1, 1]])
             return [ends if ends[0, 1] < ends[1, 0] else ends.diagonal()]
         case "if_radius":
-            return [gkm.influence(lambda G: gkm.fit(method, G).radius, F, x)]
+            return [first_order(x, group)["if_radius"]]
         case "if_centres" if method.trims:
-            return [gkm.influence(centers(method), F, x)]
+            return [first_order(x, group)["if_centres"]]
         case "if_centres":
-            return [gkm.influence(centers(method), F, x), analytic.center_influence(method, F, x)]
+            return [first_order(x, group)["if_centres"], analytic.center_influence(method, F, x)]
         case "if_er":
             formula = analytic.training_error_influence(method, F, x, group)
-            return [gkm.influence(training_error(method), F, x, group=group), formula]
+            return [first_order(x, group)["if_er"], formula]
         case "if2_ter" if F.dimension > 1 and F.weights[0] != 0.5:
             # In space the second order has a formula only under F₀.
             return [gkm.influence(error_on(F, method), F, x, 2)]
-        case "if_ter" | "if2_ter":
-            order = 1 if case["quantity"] == "if_ter" else 2
-            formula = analytic.test_error_influence(method, F, x, order)
-            return [gkm.influence(error_on(F, method), F, x, order), formula]
+        case "if_ter":
+            return [first_order(x, group)["if_ter"], analytic.test_error_influence(method, F, x)]
+        case "if2_ter":
+            formula = analytic.test_error_influence(method, F, x, 2)
+            return [gkm.influence(error_on(F, method), F, x, 2), formula]
 
 
 @pytest.mark.parametrize(("penalty", "k", "alpha", "name"), CASES)
 def test_k_means(penalty, k, alpha, name):
     method, F = gkm.GeneralizedKMeans(k, PENALTIES[penalty], alpha), model(name)
-    for case in CASES[penalty, k, alpha, name]:
-        for value in computed(case, method, F):
+    cases = CASES[penalty, k, alpha, name]
+    first_order = first_orders(cases, method, F)
+    for case in cases:
+        for value in computed(case, method, F, first_order):
             np.testing.assert_allclose(
                 np.ravel(value), np.ravel(case["value"]), 0, case["tolerance"], err_msg=str(case)
             )

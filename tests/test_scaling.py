@@ -23,8 +23,6 @@ from jaxgkm._numerics.precision import eager_float64
 from jaxgkm.simulation import engine
 from jaxgkm.simulation.tally import Tally
 
-pytestmark = pytest.mark.unoptimized
-
 SMALL = {"methods": {"means": MEANS}, "keep_values": False}
 
 

@@ -17,8 +17,6 @@ from sklearn.utils.estimator_checks import check_estimator
 import jaxgkm as gkm
 from jaxgkm.sklearn import FisherLDA, GeneralizedKMeans, TClust
 
-pytestmark = pytest.mark.unoptimized
-
 RNG = np.random.default_rng(0)
 GROUPS = RNG.integers(3, size=120)
 X = RNG.normal(size=(120, 3)) + 6 * np.eye(3)[GROUPS]

@@ -4,11 +4,8 @@ import closing
 import conjecture
 import efficiency
 import opening
-import pytest
 import slide_figures
 import slides
-
-pytestmark = pytest.mark.unoptimized
 
 
 def test_the_script_draws_every_figure(tmp_path):
@@ -20,6 +17,7 @@ def test_the_script_draws_every_figure(tmp_path):
     }
 
 
+@pytest.mark.optimized
 def test_the_efficiency_script_draws_every_figure(tmp_path, capsys):
     efficiency.main(["--replicates", "20", "--out", str(tmp_path)], dimensions=[1], sizes=[500])
     assert len(list(tmp_path.glob("*.png"))) == 6

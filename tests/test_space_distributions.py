@@ -11,8 +11,6 @@ from scipy import optimize, special, stats
 import jaxgkm as gkm
 from jaxgkm import rules
 
-pytestmark = pytest.mark.unoptimized
-
 KEY = jax.random.key(0)
 LOC = np.array([0.5, -1.0, 2.0])
 COV = np.array([[2.0, 0.6, -0.3], [0.6, 1.0, 0.2], [-0.3, 0.2, 0.5]])

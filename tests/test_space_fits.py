@@ -13,8 +13,6 @@ from scipy import integrate, optimize, stats
 import jaxgkm as gkm
 from jaxgkm import Status, analytic, penalties
 
-pytestmark = pytest.mark.unoptimized
-
 TRIMMED = gkm.GeneralizedKMeans(2, alpha=0.1)
 
 

@@ -14,8 +14,6 @@ from space_oracle import Oracle
 import jaxgkm as gkm
 from jaxgkm import analytic, penalties
 
-pytestmark = pytest.mark.unoptimized
-
 TRIANGLE = 1.8 * np.array([[-(3**0.5) / 2, -0.5], [0, 1], [3**0.5 / 2, -0.5]])
 SCALENE = np.array([[-1.6, -0.4, 0.3], [0.4, 1.9, -0.2], [1.5, -0.9, 0.5]])
 SKEWED = np.array([[1.0, 0.2, 0.1], [0.2, 0.8, -0.2], [0.1, -0.2, 0.7]])
@@ -93,7 +91,9 @@ def parameters(method):
     return functional
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.optimized] * ("p = 3, k = 3" in c)) for c in CASES]
+)
 def test_both_orders_against_finite_differences(case):
     F, method, oracle = CASES[case]()
     fit, x = gkm.fit(method, F), X[: F.dimension]
@@ -212,7 +212,7 @@ def test_the_checker_rejects_the_slides_formula_at_unequal_priors():
     assert gkm.check_influence(error_on(F, MEANS), corrected, F, x)
 
 
-@pytest.mark.parametrize("p", [2, 6])
+@pytest.mark.parametrize("p", [2, pytest.param(6, marks=pytest.mark.optimized)])
 def test_a_users_mean_and_covariance(p):
     rng = np.random.default_rng(p)
     root, mean, x = rng.normal(size=(p, p)), rng.normal(size=p), rng.normal(size=(3, p))

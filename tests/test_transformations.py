@@ -15,11 +15,10 @@ from numpy.testing import assert_allclose
 import jaxgkm as gkm
 from jaxgkm import penalties
 from jaxgkm._numerics import code_space
+from jaxgkm._numerics.derivatives import by_jacobian, derivatives_up_to
 from jaxgkm._numerics.fusion import in_one_kernel, materialized, outermost_jit
 from jaxgkm._numerics.precision import FOR_ROWS, ONE_CORE_EACH
 from jaxgkm._numerics.sorting import prefix_sums
-
-pytestmark = pytest.mark.unoptimized
 
 X = np.array([-3.0, 0.7, 2.5])
 ROWS = 1e8 + np.array([0.25, 0.5, 4.0, 4.5])
@@ -132,6 +131,30 @@ def test_grad_reaches_parameters(function, at, x64, tolerance):
     with jax.enable_x64(x64):
         gradient = jax.grad(function)(at)
     assert_allclose(gradient, oracles.derivative(function, at, 1e-3), atol=tolerance)
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+@pytest.mark.parametrize("known", [False, True])
+@pytest.mark.parametrize("offsets", [False, True])
+def test_a_shared_jacobian_keeps_square_batches_apart(sequential, known, offsets):
+    table = jnp.arange(1.0, 9.0).reshape(2, 2, 2) / 8
+
+    def plain(a, t):
+        return jnp.stack([jnp.sin(a[0] * t), a[1] * t**3])
+
+    def shared(a, t):
+        value = jax.lax.stop_gradient(plain(a, t)) if known else None
+        if not offsets:
+            return by_jacobian(lambda: plain(a, t), None, value, sequential)
+        rows = jnp.stack([t - jax.lax.stop_gradient(t), 0.0])[:, None]
+        still = jax.lax.stop_gradient(t)
+        return by_jacobian(lambda row: plain(a, still + row[0]), rows, value, sequential)[0]
+
+    def derivatives(function):
+        each = jax.vmap(jax.vmap(function, (0, None)), (1, None))
+        return derivatives_up_to(2, jax.jit(lambda t: each(table, t)), jnp.array(0.7))
+
+    assert_allclose(derivatives(shared), derivatives(plain), 1e-5)
 
 
 def test_bad_traced_values_give_nan_and_a_status():
