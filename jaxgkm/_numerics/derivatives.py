@@ -50,6 +50,14 @@ def taylor_polynomial(derivatives: list[Array], base: Array) -> Callable[[Array]
     return polynomial
 
 
+def moving_with(x: Array, zeros: Array) -> Array:
+    """`zeros`, which JAX takes to have derivatives of every order wherever x has.
+
+    As the start of a sum, that spares JAX tracing the loop again to find out that its total moves.
+    """
+    return jnp.where(False, jnp.exp(x.sum()), zeros)
+
+
 def _moving(function: Staged, tangent: Staged) -> tuple[Callable[..., PyTree], dict, dict]:
     """`function` with its moving leaves as a first argument; those leaves; and their tangents."""
     leaves, form = jax.tree.flatten(function)

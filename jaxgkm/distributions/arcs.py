@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgkm._numerics.changes import PARTS, find_changes, first_true
-from jaxgkm._numerics.derivatives import derivative
+from jaxgkm._numerics.derivatives import derivative, moving_with
 from jaxgkm._numerics.precision import machine_epsilon
 from jaxgkm._numerics.quadrature import BLOCK, block_count, crowded_at_ends, gauss_block, stretched
 from jaxgkm.distributions.fans import sine_power
@@ -218,7 +218,8 @@ class Slice:
 
         one = jnp.ones((1, 1))
         zero = jnp.zeros_like(jax.eval_shape(self._terms, jnp.ones((2, 1)), one, one))
-        inside, crossing = lax.fori_loop(0, outline.n_arcs * across, add_rays, (zero, zero))
+        start = zero, moving_with(self.region.costs, zero) if moving else zero
+        inside, crossing = lax.fori_loop(0, outline.n_arcs * across, add_rays, start)
         # Its value is 0, but for rounding.
         return inside + (crossing - lax.stop_gradient(crossing))
 

@@ -1,17 +1,33 @@
 """A few hundred weighted points that stand for a measure, where two or three digits will do."""
 
+from functools import lru_cache
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxgkm._numerics.precision import compiled
+from jaxgkm._numerics.precision import as_numpy, compiled, eager_float64, working_dtype
 from jaxgkm._numerics.quadrature import Mesh
 from jaxgkm._numerics.quasi_random import balanced, sobol, to_sphere
 from jaxgkm.distributions.base import Distribution
 from jaxgkm.distributions.elliptical import Elliptical, dot
 from jaxgkm.distributions.integrals import smooth_nodes
 from jaxgkm.distributions.measure import Measure
+
+
+@lru_cache(maxsize=16)
+def _pattern(count: int, p: int) -> tuple[np.ndarray, np.ndarray]:
+    """Directions, and a uniform number for each. As constants, they stay out of every program."""
+
+    @jax.jit
+    def pattern() -> tuple[Array, Array]:
+        cube = sobol(count, p + 1)
+        return balanced(to_sphere(cube[:, 1:])), jnp.tile(cube[:, 0], 2)
+
+    with eager_float64():
+        return as_numpy(pattern())
 
 
 def cloud(measure: Measure, detail: int = 1) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
@@ -24,8 +40,8 @@ def cloud(measure: Measure, detail: int = 1) -> tuple[Float[Array, "n p"], Float
         nodes, masses = smooth_nodes(measure, jnp.zeros(0), jnp.zeros(0), Mesh(detail))
         return jnp.concatenate([nodes[:, None], x]), jnp.append(masses, weights)
 
-    cube = sobol(1 << (max(256 * detail, 2 * p) - 1).bit_length(), p + 1)
-    directions, u = balanced(to_sphere(cube[:, 1:])), jnp.tile(cube[:, 0], 2)
+    count = 1 << (max(256 * detail, 2 * p) - 1).bit_length()
+    directions, u = (jnp.asarray(a.astype(working_dtype())) for a in _pattern(count, p))
     # The tail gets more than its share of points, since a centre may settle there.
     tails, shares = u**2, u / u.sum()
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxgkm._numerics.derivatives import moving_with
 from jaxgkm._numerics.fusion import materialized
 from jaxgkm._numerics.quadrature import BLOCK, block_count, crowded_at_ends, gauss_block, stretched
 from jaxgkm.distributions.corners import View, pinch, pinched_slices, slice_corners, turning_points
@@ -235,7 +236,7 @@ class Quadrature:
 
             return lax.fori_loop(0, panels.max() * blocks_across * blocks_along, add_rays, total)
 
-        zero = jnp.zeros_like(jax.eval_shape(terms, self.outermost()))
+        zero = moving_with(self.mean, jnp.zeros_like(jax.eval_shape(terms, self.outermost())))
         return lax.fori_loop(0, self.fan.block_count(levels[2], turns), add_slices, zero)
 
     def outermost(self) -> Rays:
