@@ -12,7 +12,10 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.optimized] * (p == "tutorial.md")) for p in EXAMPLES],
+)
 def test_examples_run(page):
     names = {}
     exec(EXAMPLES[page], names)
