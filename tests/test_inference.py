@@ -41,6 +41,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", OTHERS)
 def test_standard_errors_of_other_methods_match_the_spread_over_samples(name):
     method, statistic = OTHERS[name]

@@ -4,6 +4,7 @@ import closing
 import conjecture
 import efficiency
 import opening
+import pytest
 import slide_figures
 import slides
 
