@@ -168,6 +168,7 @@ def test_any_method_in_any_dimension_is_scored_as_error_rate_does(F, outlier, me
 
 
 @pytest.mark.parametrize("design", ["iid", "fixed"])
+@pytest.mark.optimized
 def test_samples_in_space_follow_the_scenario(design):
     cov = np.array([[2.0, 0.6], [0.6, 1.0]])
     F = gkm.Mixture([gkm.Normal([1e8, 0], cov=cov), gkm.StudentT(5, [1e8, 9])], [0.3, 0.7])
