@@ -4,7 +4,6 @@ import closing
 import conjecture
 import efficiency
 import opening
-import pytest
 import slide_figures
 import slides
 
@@ -18,7 +17,6 @@ def test_the_script_draws_every_figure(tmp_path):
     }
 
 
-@pytest.mark.optimized
 def test_the_efficiency_script_draws_every_figure(tmp_path, capsys):
     efficiency.main(["--replicates", "20", "--out", str(tmp_path)], dimensions=[1], sizes=[500])
     assert len(list(tmp_path.glob("*.png"))) == 6
