@@ -37,7 +37,7 @@ from jaxgkm.methods.equations import Equations, Optimum
 from jaxgkm.methods.limit import Limit, Scatter, infinite_or_failed
 from jaxgkm.methods.sandwich import linear_limit, sandwich
 
-# With more parameters, a table of the integrals' derivatives costs more than it saves.
+# A table of the integrals' second derivatives grows as the cube of the number of parameters.
 _MOST_TABULATED = 24
 
 
