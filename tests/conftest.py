@@ -44,7 +44,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    """Most programs run only once here, and compile in half the time without LLVM's passes."""
+    """Most programs run only once here, and compile sooner without LLVM's passes."""
     optimized = item.config.getoption("optimized") or item.get_closest_marker("optimized")
     jax.config.update("jax_disable_most_optimizations", not optimized)
 

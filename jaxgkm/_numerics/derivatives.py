@@ -28,14 +28,10 @@ def value_and_jacobian(function: Callable[[Array], PyTree]) -> Callable[[Array],
 
 def derivatives_up_to(order: int, function: Callable[[Array], Array], x: Array) -> list[Array]:
     """The value, the Jacobian and so on, from one trace."""
-
-    def up_to(order: int, x: Array) -> list[Array]:
-        if order == 0:
-            return [function(x)]
-        lower, higher = value_and_jacobian(partial(up_to, order - 1))(x)
-        return [*lower, higher[-1]]
-
-    return up_to(order, x)
+    if order == 0:
+        return [function(x)]
+    lower, higher = value_and_jacobian(partial(derivatives_up_to, order - 1, function))(x)
+    return [*lower, higher[-1]]
 
 
 def taylor_polynomial(derivatives: list[Array], base: Array) -> Callable[[Array], Array]:
