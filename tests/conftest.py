@@ -15,6 +15,9 @@ gc.set_threshold(500_000, 20, 20)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
+# Long files that come late in the alphabet. They go first, so that neither worker ends alone.
+EARLY = "test_normal", "test_reference", "test_sklearn", "test_slides", "test_space", "test_trans"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def share_compiled_code(tmp_path_factory):
@@ -23,6 +26,14 @@ def share_compiled_code(tmp_path_factory):
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def give_way_to_the_compilers_threads(share_compiled_code):
+    """XLA builds an MLIR context for each kernel that waits for them: a sixth of its time."""
+    # A program that no cache holds starts them. On Linux they then keep their priority.
+    jax.jit(lambda x: x + os.getpid())(0)
+    os.nice(10)
 
 
 @pytest.fixture
@@ -41,6 +52,10 @@ def compilations():
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile every test as for users")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.path.name.startswith(EARLY))
 
 
 def pytest_runtest_setup(item):
