@@ -122,10 +122,12 @@ def at_most(label, large, small, most):
 def run(name):
     surface, point = ours(name, grid(100)), ours(name, grid(1))
     high, low = ours(name, grid(10, 50)), ours(name, grid(10, 3))
+    second = [ours(name, grid(100, p), 2) for p in (50, 3)]
     return [
         against_scipy(name, 10),
         at_most(f"{name}, 100 × 100 points to one", surface, point, MOST_FOR_SURFACE),
         at_most(f"{name}, p = 50 to p = 3", high, low, MOST_FOR_DIMENSION),
+        at_most(f"{name}, the same for an IF2 surface", *second, MOST_FOR_DIMENSION),
     ]
 
 

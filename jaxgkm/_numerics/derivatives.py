@@ -225,6 +225,11 @@ class _Tensor:
         return _Tensor(expanded, self.sequential)
 
 
+def _fused_dot(table: Float[Array, "... z"], direction: Float[Array, " z"]) -> Array:
+    """For a batch of small tables, which XLA would transpose for a true product."""
+    return jax.vmap(jnp.multiply, (-1, 0))(table, direction).sum(axis=0)
+
+
 def _value_in(table: Array) -> Array:
     """`_call` and its rule must both end here, which puts any batch axis first.
 
@@ -253,5 +258,5 @@ def _(tensor: _Tensor, primals: Any, tangents: Any) -> tuple[Array, Array]:
         return value, jnp.zeros_like(value)
     table = _call(tensor.expanded(tuple(moving)), leaves, offsets, None)
     direction = jnp.concatenate(list(moving.values()), axis=-1)
-    times = _dot if offsets is None else jax.vmap(_dot)
+    times = _dot if offsets is None else jax.vmap(_fused_dot)
     return _value_in(table), times(table[..., 1:], direction)
